@@ -1,0 +1,78 @@
+//! The main job: 1M matching and 1M other keys, under 10,000 GET/s.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use crate::peers::{python_trial, xargs_trial};
+use crate::rig::{MILLION, Rig, TARGET, for_each, memory};
+use crate::trial::{Trial, best_holding, heading, median, print_ratio};
+
+pub const PURGE: &str = "purge --prefix dead: --execute";
+
+fn ours(rig: &Rig) -> Result<Trial> {
+    rig.populate("dead", MILLION)?;
+    let trial = Trial::slacktide(rig, "slacktide", PURGE)?;
+    ensure!(
+        trial.work.keys == MILLION && rig.size()? == rig.live_keys,
+        "the wrong keys were deleted"
+    );
+    Ok(trial)
+}
+
+pub fn alone() -> Result<()> {
+    let rig = Rig::start(MILLION)?;
+    heading();
+    let trials = (0..5).map(|_| ours(&rig)).collect::<Result<Vec<_>>>()?;
+    println!("\nmedian {:.0} keys/s", median(trials.iter().map(Trial::rate)));
+    Ok(())
+}
+
+pub fn against_peers() -> Result<()> {
+    let rig = Rig::start(MILLION)?;
+    heading();
+    let (mut own, mut xargs, mut loops) = (vec![ours(&rig)?], Vec::new(), Vec::new());
+    // slacktide runs between the peers, so that a drift in the machine's speed meets both.
+    for ((count, batch), loop_count) in
+        [(300, 500), (600, 600), (600, 1000), (1000, 1500), (1000, 2500)]
+            .into_iter()
+            .zip([400, 800, 1100, 1400, 2000])
+    {
+        rig.populate("dead", MILLION)?;
+        xargs.push(xargs_trial(&rig, count, batch)?);
+        rig.populate("dead", MILLION)?;
+        loops.push(python_trial(&rig, "scan_unlink", loop_count, Duration::MAX)?);
+        own.push(ours(&rig)?);
+    }
+    rig.populate("dead", MILLION)?;
+    let usual = python_trial(&rig, "pipeline_del", 5000, Duration::MAX)?;
+    own.push(ours(&rig)?);
+
+    let rate = median(own.iter().map(Trial::rate));
+    println!(
+        "\nslacktide: median {rate:.0} keys/s, peak memory {:.1} MB",
+        memory(rig.sidecar.presence.pid, "VmHWM")?
+    );
+    for peer in [best_holding(&xargs, TARGET), &usual, best_holding(&loops, TARGET)] {
+        print_ratio(rate, peer);
+    }
+    Ok(())
+}
+
+pub fn awkward_inputs() -> Result<()> {
+    let rig = Rig::start(MILLION)?;
+    heading();
+    let hash =
+        "for field = 1, 60 do redis.call('HSET', 'dead:' .. i, field, string.rep('x', 1000)) end";
+    for _ in 0..3 {
+        for_each(&rig.server, 100_000, hash)?;
+        Trial::slacktide(&rig, "100,000 hashes of 60 x 1 kB", PURGE)?;
+    }
+    rig.populate("dead", 4 * MILLION)?;
+    for _ in 0..3 {
+        Trial::slacktide(&rig, "nothing matches among 5M", "purge --match *nothing* --execute")?;
+    }
+    Trial::slacktide(&rig, "4M of 5M", PURGE)?;
+    println!("\npeak memory {:.1} MB", memory(rig.sidecar.presence.pid, "VmHWM")?);
+    Ok(())
+}

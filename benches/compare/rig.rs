@@ -1,0 +1,151 @@
+//! A server on one core, and a sidecar with everything else on the other.
+
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use slacktide::demo::{Load, Server, Sidecar};
+use slacktide::jobs::Report;
+use slacktide::upstream::Info;
+use tempfile::TempDir;
+
+pub const SERVER_CORE: &str = "0";
+pub const CLIENT_CORE: &str = "1";
+pub const TARGET: Duration = Duration::from_millis(1);
+pub const MILLION: u64 = 1_000_000;
+
+pub struct Rig {
+    pub server: Server,
+    pub sidecar: Sidecar,
+    pub state_dir: TempDir,
+    /// Where the peers and their clients connect.
+    pub direct: String,
+    pub live_keys: u64,
+    pub requests_per_second: f64,
+    pub target: Duration,
+    /// A run is put off while p99 with no job is over this.
+    pub noise_limit: Duration,
+}
+
+pub fn run(command: &mut Command) -> Result<String> {
+    let output =
+        command.stdin(Stdio::null()).output().with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
+pub fn pin(pid: u32, core: &str) -> Result<()> {
+    run(Command::new("taskset").args(["-a", "-c", "-p", core, &pid.to_string()])).map(drop)
+}
+
+pub fn port_of(address: &str) -> Result<u16> {
+    Ok(address.parse::<std::net::SocketAddr>()?.port())
+}
+
+pub fn slacktide() -> Command {
+    Command::new(env!("CARGO_BIN_EXE_slacktide"))
+}
+
+pub fn pinned_server(config: &str) -> Result<Server> {
+    let server = Server::start(&format!("enable-debug-command yes\n{config}"))?;
+    pin(server.process.0.id(), SERVER_CORE)?;
+    Ok(server)
+}
+
+/// Sends `words`, split at spaces.
+pub fn call<T: redis::FromRedisValue>(server: &Server, words: &str) -> Result<T> {
+    Ok(redis::Cmd::new().arg(words.split(' ').collect::<Vec<_>>()).query(&mut server.connect()?)?)
+}
+
+/// Runs the Lua `body` for each `i` below `count`.
+pub fn for_each(server: &Server, count: u64, body: &str) -> Result<()> {
+    let script = format!("for i = 0, {count} - 1 do {body} end");
+    Ok(redis::cmd("EVAL").arg(script).arg(0).exec(&mut server.connect()?)?)
+}
+
+pub fn cpu_time(pid: u32) -> Result<Duration> {
+    let mut nanos = 0;
+    for thread in std::fs::read_dir(format!("/proc/{pid}/task"))? {
+        let stat = std::fs::read_to_string(thread?.path().join("schedstat")).unwrap_or_default();
+        nanos += stat.split(' ').next().and_then(|field| field.parse().ok()).unwrap_or(0);
+    }
+    Ok(Duration::from_nanos(nanos))
+}
+
+/// A field of the process's status, such as VmHWM, in MB.
+pub fn memory(pid: u32, field: &str) -> Result<f64> {
+    let status = Info::from(std::fs::read_to_string(format!("/proc/{pid}/status"))?);
+    let kilobytes: f64 =
+        status.text(field).context("no such field")?.trim_end_matches("kB").trim().parse()?;
+    Ok(kilobytes * 1024.0 / 1e6)
+}
+
+/// Gives this process's threads called `name` real-time priority, so that they keep their times.
+pub fn make_punctual(name: &str) -> Result<()> {
+    std::thread::sleep(Duration::from_millis(50));
+    for thread in std::fs::read_dir("/proc/self/task")? {
+        let thread = thread?;
+        if std::fs::read_to_string(thread.path().join("comm")).is_ok_and(|comm| comm.trim() == name)
+        {
+            run(Command::new("chrt").args(["-f", "-p", "10"]).arg(thread.file_name()))?;
+        }
+    }
+    Ok(())
+}
+
+impl Rig {
+    pub fn start(live_keys: u64) -> Result<Self> {
+        let server = pinned_server("")?;
+        call::<()>(&server, &format!("DEBUG POPULATE {live_keys} live"))?;
+        let upstream = server.address();
+        Self::in_front_of(server, &["--upstream", &upstream, "--target", "1ms"], live_keys)
+    }
+
+    pub fn in_front_of(server: Server, flags: &[&str], live_keys: u64) -> Result<Self> {
+        let state_dir = tempfile::tempdir()?;
+        let sidecar = Sidecar::start(slacktide().arg("serve").args(flags), state_dir.path())?;
+        Ok(Self {
+            direct: server.address(),
+            server,
+            sidecar,
+            state_dir,
+            live_keys,
+            requests_per_second: 10_000.0,
+            target: TARGET,
+            noise_limit: TARGET / 2,
+        })
+    }
+
+    pub fn proxy(&self) -> String {
+        self.sidecar.presence.listen.to_string()
+    }
+
+    pub fn proxy_port(&self) -> Result<u16> {
+        port_of(&self.proxy())
+    }
+
+    /// Makes `PREFIX:0` and onwards.
+    pub fn populate(&self, prefix: &str, count: u64) -> Result<()> {
+        call(&self.server, &format!("DEBUG POPULATE {count} {prefix}"))
+    }
+
+    pub fn size(&self) -> Result<u64> {
+        call(&self.server, "DBSIZE")
+    }
+
+    pub fn load(&self, address: &str) -> Result<Load> {
+        let load = Load::gets(address, self.requests_per_second, "live:", self.live_keys)?;
+        make_punctual("load")?;
+        Ok(load)
+    }
+
+    pub fn command(&self, words: &str) -> Command {
+        let mut command = slacktide();
+        command.args(words.split(' ')).arg("--state-dir").arg(self.state_dir.path());
+        command
+    }
+
+    pub fn job(&self, words: &str) -> Result<Report> {
+        Ok(serde_json::from_str(&run(self.command(words).arg("--json"))?)?)
+    }
+}

@@ -1,0 +1,12 @@
+//! The admin port, and how commands find and call it.
+
+mod access;
+mod api;
+mod client;
+mod presence;
+mod status;
+
+pub use api::{Api, router};
+pub use client::{CallError, Client};
+pub use presence::Presence;
+pub use status::Status;

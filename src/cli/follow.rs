@@ -1,0 +1,65 @@
+//! Stays with a job until it stops.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use super::backend::Backend;
+use super::failure::Outcome;
+use super::progress::Progress;
+use crate::jobs::{JobId, Report, State, Stop};
+
+const POLL: Duration = Duration::from_millis(100);
+/// How long a sidecar gets to come back and take its job up again.
+const RESTART_GRACE: Duration = Duration::from_secs(10);
+
+/// Set by the first of its signals. A second one ends the process at once.
+#[derive(Default)]
+pub(super) struct Interruption(Arc<AtomicBool>);
+
+impl Interruption {
+    pub(super) fn by(signals: &[c_int]) -> std::io::Result<Self> {
+        let flag = Arc::new(AtomicBool::new(false));
+        for &signal in signals {
+            signal_hook::flag::register_conditional_shutdown(signal, 1, flag.clone())?;
+            signal_hook::flag::register(signal, flag.clone())?;
+        }
+        Ok(Self(flag))
+    }
+
+    pub(super) fn has_come(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+}
+
+/// An interruption pauses the job.
+pub(super) fn follow(backend: &Backend, id: JobId, interruption: &Interruption) -> Outcome<Report> {
+    let (mut progress, mut last_running) = (Progress::new(), None);
+    loop {
+        if interruption.has_come() {
+            // It may have ended by itself in this instant.
+            return backend.stop(id, Stop::Pause).or_else(|failure| {
+                backend
+                    .report(id, Duration::ZERO)
+                    .ok()
+                    .filter(|report| report.state != State::Running)
+                    .ok_or(failure)
+            });
+        }
+        let report = backend.report(id, POLL)?;
+        let may_come_back = matches!(backend, Backend::Sidecar(..))
+            && last_running.is_none_or(|last: Instant| last.elapsed() < RESTART_GRACE);
+        match report.state {
+            State::Running => {
+                progress.show(&report);
+                last_running = Some(Instant::now());
+            }
+            State::Interrupted if may_come_back => {
+                last_running.get_or_insert_with(Instant::now);
+                std::thread::sleep(POLL);
+            }
+            _ => return Ok(report),
+        }
+    }
+}

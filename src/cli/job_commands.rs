@@ -1,0 +1,282 @@
+//! The commands that start, follow and stop a job.
+
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use tempfile::NamedTempFile;
+
+use super::arguments::{AttachFlags, Json, Typed};
+use super::backend::{Backend, own_manager};
+use super::commands::load;
+use super::failure::{Failure, Outcome};
+use super::follow::{Interruption, follow};
+use super::summary::{Hints, summary};
+use crate::admin::Client;
+use crate::config::{Config, Flags, PASSWORD_VARIABLE};
+use crate::jobs::{JobId, Manager, Report, Runner, Spec, State, Stop, Store, path_word};
+use crate::keys::Name;
+use crate::upstream::Access;
+
+pub(super) struct JobContext {
+    flags: Flags,
+    config: Config,
+    typed: Typed,
+    format: Json,
+    detach: bool,
+}
+
+impl JobContext {
+    pub(super) fn new(flags: Flags, attach: AttachFlags, typed: Typed) -> Outcome<Self> {
+        let flags = Flags { upstream: attach.upstream, ..flags };
+        Ok(Self {
+            config: load(&flags)?,
+            flags,
+            typed,
+            format: attach.format,
+            detach: attach.detach,
+        })
+    }
+
+    pub(super) fn observer(flags: &Flags, format: Json) -> Outcome<Self> {
+        Ok(Self {
+            config: load(flags)?,
+            flags: flags.clone(),
+            typed: Typed::default(),
+            format,
+            detach: false,
+        })
+    }
+
+    /// The sidecar, unless `--upstream` was typed, or a variable or the file names another server.
+    fn sidecar(&self) -> Outcome<Option<Client>> {
+        let is_meant = |client: &Client| {
+            let theirs = &client.presence.upstream;
+            !self.typed.upstream
+                && self
+                    .config
+                    .upstream
+                    .as_ref()
+                    .is_none_or(|ours| ours.is_same_place(theirs) && ours.db == theirs.db)
+        };
+        let client = Client::find(&self.config.state_dir)?.filter(is_meant);
+        if client.is_some() && self.typed.target {
+            return Err(Failure::Usage(
+                "the sidecar has one target for all jobs: change it with `slacktide target`".into(),
+            ));
+        }
+        Ok(client)
+    }
+
+    pub(super) fn submit(&self, mut spec: Spec) -> Outcome {
+        spec.check().map_err(Failure::Usage)?;
+        let hints = self.hints(Some(&spec));
+        let client = self.sidecar()?;
+        let spool = self.settle_paths(&mut spec)?;
+        // Both `protect` lists hold, if the command was given a file of its own.
+        spec.protect = self.config.protect.clone();
+        if let Some(client) = client {
+            let interruption = Interruption::by(&[SIGINT, SIGTERM])?;
+            let report = client.submit(&spec)?;
+            drop(spool);
+            return self.attend(&self.through(client), report, &interruption, &hints);
+        }
+        let absent = || {
+            let folder = self.config.state_dir.display();
+            anyhow!(
+                "no sidecar is running on {folder}: start one with `slacktide serve`, or give --upstream HOST:PORT"
+            )
+        };
+        let manager = own_manager(
+            &self.config,
+            self.config.access().ok_or_else(absent)?,
+            self.config.target.unwrap_or_default(),
+        )?;
+        if self.detach {
+            let id = manager.prepare(spec)?.id;
+            return self.resume_in_background(id, manager.deployment().dialer().access());
+        }
+        self.run_here(manager, &hints, |manager| {
+            let report = manager.submit(spec)?;
+            drop(spool);
+            Ok(report)
+        })
+    }
+
+    pub(super) fn resume(&self, id: JobId) -> Outcome {
+        let (record, hints) = (Store::new(&self.config.state_dir).record(id)?, self.hints(None));
+        if record.runner == Runner::Sidecar
+            && let Some(client) = self.sidecar()?
+        {
+            let interruption = Interruption::by(&[SIGINT, SIGTERM])?;
+            let report = client.control(id, "resume")?;
+            return self.attend(&self.through(client), report, &interruption, &hints);
+        }
+        let mut access = record.access;
+        access.address = self.config.upstream.clone().unwrap_or(access.address);
+        let access = self.config.login.complete(access);
+        if self.detach {
+            return self.resume_in_background(id, &access);
+        }
+        let manager =
+            own_manager(&self.config, access, self.config.target.unwrap_or(record.target))?;
+        self.run_here(manager, &hints, |manager| Ok(manager.resume(id)?))
+    }
+
+    pub(super) fn watch(&self, id: JobId) -> Outcome {
+        self.attend_to_end(
+            &Backend::observer(&self.config)?,
+            id,
+            &Interruption::default(),
+            &self.hints(None),
+        )
+    }
+
+    pub(super) fn stop(&self, id: JobId, stop: Stop) -> Outcome<()> {
+        let report = Backend::observer(&self.config)?.stop(id, stop)?;
+        self.format.print(&report, |report| summary(report, &self.hints(None)));
+        Ok(())
+    }
+
+    fn through(&self, client: Client) -> Backend {
+        Backend::Sidecar(Box::new(client), Store::new(&self.config.state_dir))
+    }
+
+    fn run_here(
+        &self,
+        manager: Arc<Manager>,
+        hints: &Hints,
+        start: impl FnOnce(&Arc<Manager>) -> Outcome<Report>,
+    ) -> Outcome {
+        // Under nohup a hangup is ignored, and stdout is no terminal.
+        let hangup = std::io::IsTerminal::is_terminal(&std::io::stdout()).then_some(SIGHUP);
+        let interruption =
+            Interruption::by(&[SIGINT, SIGTERM].into_iter().chain(hangup).collect::<Vec<_>>())?;
+        let id = start(&manager)?.id;
+        self.attend_to_end(&Backend::Own(manager), id, &interruption, hints)
+    }
+
+    fn resume_in_background(&self, id: JobId, access: &Access) -> Outcome {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(["resume", &id.to_string(), "--upstream", &access.address.to_string()]);
+        command.arg("--state-dir").arg(&self.config.state_dir);
+        command.envs(self.flags.place.config.iter().map(|file| ("SLACKTIDE_CONFIG", file)));
+        command.envs(self.config.target.map(|target| ("SLACKTIDE_TARGET", target.to_string())));
+        command.envs(
+            access.address.password.iter().map(|password| (PASSWORD_VARIABLE, password.reveal())),
+        );
+        let mut child = command
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .process_group(0)
+            .spawn()?;
+        let store = Store::new(&self.config.state_dir);
+        loop {
+            let has_exited = child.try_wait()?.is_some();
+            match store.report(id)? {
+                report if report.state == State::Running => return Ok(self.leave_running(&report)),
+                report if has_exited => return Ok(self.conclude(&report, &self.hints(None))),
+                _ => std::thread::sleep(Duration::from_millis(10)),
+            }
+        }
+    }
+
+    fn attend(
+        &self,
+        backend: &Backend,
+        report: Report,
+        interruption: &Interruption,
+        hints: &Hints,
+    ) -> Outcome {
+        if self.detach {
+            Ok(self.leave_running(&report))
+        } else {
+            self.attend_to_end(backend, report.id, interruption, hints)
+        }
+    }
+
+    fn leave_running(&self, report: &Report) -> ExitCode {
+        super::output::aside(format!(
+            "To follow it: slacktide watch {}{}",
+            report.id,
+            self.hints(None).place
+        ));
+        self.format.print(report, |report| report.id.to_string());
+        ExitCode::SUCCESS
+    }
+
+    fn attend_to_end(
+        &self,
+        backend: &Backend,
+        id: JobId,
+        interruption: &Interruption,
+        hints: &Hints,
+    ) -> Outcome {
+        Ok(self.conclude(&follow(backend, id, interruption)?, hints))
+    }
+
+    fn conclude(&self, report: &Report, hints: &Hints) -> ExitCode {
+        self.format.print(report, |report| summary(report, hints));
+        if let Some(error) = &report.error {
+            super::output::aside(format!("error: {error}"));
+        } else if report.state.can_resume() {
+            super::output::aside(format!(
+                "To go on: slacktide resume {}{}",
+                report.id, hints.place
+            ));
+        }
+        if report.state == State::Done { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    }
+
+    /// Makes paths mean the same to the sidecar. A list from a pipe is kept in the returned file.
+    fn settle_paths(&self, spec: &mut Spec) -> Outcome<Option<NamedTempFile>> {
+        spec.log = spec.log.take().map(std::path::absolute).transpose()?;
+        let Some(list) = &mut spec.select.keys_from else { return Ok(None) };
+        let unreadable = |list: &Path| format!("cannot read the key list {}", list.display());
+        let mut input: Box<dyn std::io::Read> = if list == Path::new("-") {
+            Box::new(std::io::stdin())
+        } else if list.is_file() && !list.starts_with("/dev") {
+            *list = list.canonicalize()?;
+            return Ok(None);
+        } else {
+            Box::new(std::fs::File::open(&list).with_context(|| unreadable(list))?)
+        };
+        crate::files::create_private_dirs(&self.config.state_dir)?;
+        let mut spool = NamedTempFile::with_prefix_in("piped-keys-", &self.config.state_dir)?;
+        std::io::copy(&mut input, &mut spool).with_context(|| unreadable(list))?;
+        *list = spool.path().into();
+        Ok(Some(spool))
+    }
+
+    fn hints(&self, spec: Option<&Spec>) -> Hints {
+        let path = |flag: &str, path: &Option<PathBuf>| {
+            path.as_ref().map(|path| format!(" --{flag} {}", path_word(path)))
+        };
+        let text = |flag: &str, text: Option<String>| {
+            text.map(|text| format!(" --{flag} {}", Name(text.into()).shell_word()))
+        };
+        let Flags { place, upstream, .. } = &self.flags;
+        let server = [
+            text("upstream", self.config.upstream.as_ref().map(ToString::to_string)),
+            text("target", upstream.target.map(|target| target.to_string())),
+            text("user", upstream.user.clone()),
+            path("password-file", &upstream.password_file),
+            path("tls-ca", &upstream.tls_ca),
+            path("tls-cert", &upstream.tls_cert),
+            path("tls-key", &upstream.tls_key),
+        ];
+        Hints {
+            command: spec.map(Spec::command),
+            place: [path("state-dir", &place.state_dir), path("config", &place.config)]
+                .into_iter()
+                .flatten()
+                .collect(),
+            server: server.into_iter().flatten().filter(|_| self.typed.upstream).collect(),
+        }
+    }
+}

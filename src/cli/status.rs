@@ -1,0 +1,91 @@
+//! `status`, `jobs` and `clients` as text.
+
+use super::output::table;
+use super::progress::percent;
+use crate::admin::Status;
+use crate::jobs::Report;
+use crate::proxy::ClientInfo;
+use crate::units::{count, latency, roughly};
+use crate::upstream::Reading;
+
+pub(super) fn overview(status: &Status) -> String {
+    let stopping = if status.is_stopping { ", stopping" } else { "" };
+    let mut lines = vec![
+        format!(
+            "slacktide {} on {}, in front of {}{stopping}",
+            status.version, status.listen, status.upstream
+        ),
+        format!("{} client connections, target {}", count(status.connections), status.target),
+    ];
+    lines
+        .extend(status.node_listeners.iter().map(|(node, door)| format!("{door} leads to {node}")));
+    let headings = [
+        "server",
+        ">client p99",
+        ">probe p99",
+        ">baseline",
+        ">target",
+        ">slice",
+        ">in use",
+        "state",
+    ];
+    lines.push(format!("\n{}\n", table(&headings, status.servers.iter().map(server_row))));
+    lines.push(if status.jobs.is_empty() {
+        "No job is running.".into()
+    } else {
+        jobs(&status.jobs)
+    });
+    lines.join("\n")
+}
+
+fn server_row(reading: &Reading) -> Vec<String> {
+    let time = |milliseconds: Option<f64>| milliseconds.map_or("-".into(), latency);
+    let hold = reading.hold.as_ref().map(|hold| format!("holding: {hold}"));
+    vec![
+        reading.server.to_string(),
+        time(reading.client_p99_ms),
+        time(reading.probe_p99_ms),
+        time(reading.baseline_p99_ms),
+        latency(reading.target_ms),
+        latency(reading.slice_ms),
+        percent(Some(reading.used_share)),
+        reading.error.clone().or(hold).unwrap_or_else(|| "ok".into()),
+    ]
+}
+
+pub(super) fn jobs(reports: &[Report]) -> String {
+    if reports.is_empty() {
+        return "There are no jobs.".into();
+    }
+    let row = |report: &Report| {
+        let why =
+            report.hold.as_ref().map(|hold| format!("holding: {hold}")).or(report.error.clone());
+        let what = [report.command.clone()].into_iter().chain(why).filter(|line| !line.is_empty());
+        vec![
+            report.id.to_string(),
+            report.state.to_string(),
+            percent(report.progress),
+            count(report.matched),
+            if report.dry_run { "-".into() } else { count(report.changed) },
+            roughly(report.seconds),
+            what.collect::<Vec<_>>().join("\n"),
+        ]
+    };
+    table(
+        &[">id", "state", ">progress", ">matched", ">changed", ">time", "job"],
+        reports.iter().map(row),
+    )
+}
+
+pub(super) fn clients(clients: &[ClientInfo]) -> String {
+    let row = |client: &ClientInfo| {
+        vec![
+            client.client.to_string(),
+            client.seen_as.as_ref().map_or("-".into(), ToString::to_string),
+            client.server.to_string(),
+            roughly(client.seconds as f64),
+            if client.measured { "yes" } else { "no" }.into(),
+        ]
+    };
+    table(&["client", "in CLIENT LIST as", "server", ">age", "measured"], clients.iter().map(row))
+}

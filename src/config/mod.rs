@@ -1,0 +1,144 @@
+//! Settings. Flags override `SLACKTIDE_*` variables, which override the file.
+
+mod file;
+mod flags;
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+
+pub use flags::{Flags, LogFormat, PlaceFlags, ServeFlags, UpstreamFlags};
+
+use crate::control::Target;
+use crate::keys::Glob;
+use crate::units::Span;
+use crate::upstream::{Access, Address, Endpoint, Secret, TlsFiles};
+use file::File;
+
+pub const PASSWORD_VARIABLE: &str = "SLACKTIDE_PASSWORD";
+
+/// More relay threads than this would outrun any one server.
+const MOST_DEFAULT_THREADS: NonZeroUsize = NonZeroUsize::new(4).unwrap();
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Config {
+    pub state_dir: PathBuf,
+    pub upstream: Option<Address>,
+    pub login: Login,
+    pub target: Option<Target>,
+    pub protect: Vec<Glob>,
+    pub replica_patience: Duration,
+    pub serve: Serve,
+}
+
+/// Credentials from outside the URL.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Login {
+    user: Option<String>,
+    password: Option<Secret>,
+    password_file: Option<PathBuf>,
+    tls: TlsFiles,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Serve {
+    pub listen: Endpoint,
+    pub admin: Endpoint,
+    pub allow_public: bool,
+    pub announce_host: Option<String>,
+    pub tls: TlsFiles,
+    pub threads: NonZeroUsize,
+    pub drain_timeout: Duration,
+    pub log_format: LogFormat,
+}
+
+impl Config {
+    pub fn load(flags: &Flags) -> Result<Self> {
+        let Flags { place, upstream, serve } = flags.clone();
+        let file = place.config.as_deref().map(File::read).transpose()?.unwrap_or_default();
+        // A file's paths are relative to it, and stored paths must not depend on where we run.
+        let folder = place
+            .config
+            .as_deref()
+            .and_then(|path| path.parent())
+            .map(PathBuf::from)
+            .unwrap_or_default();
+        let path = |flag: Option<PathBuf>, written: Option<PathBuf>| {
+            flag.or(written.map(|path| folder.join(path))).map(std::path::absolute).transpose()
+        };
+        let user_state =
+            || Some(dirs::state_dir().or_else(dirs::data_local_dir)?.join("slacktide"));
+        let address = upstream
+            .upstream
+            .map(|url| url.reveal().parse().map_err(|why| anyhow!("the upstream URL: {why}")));
+        let variable =
+            std::env::var(PASSWORD_VARIABLE).ok().filter(|password| !password.is_empty());
+        let password = match &upstream.password_file {
+            Some(_) => None,
+            None => variable.map(Secret::from).or(file.password),
+        };
+        let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+        Ok(Self {
+            state_dir: path(place.state_dir, file.state_dir)?
+                .or_else(user_state)
+                .context("no home directory: give --state-dir")?,
+            upstream: address.transpose()?.or(file.upstream),
+            login: Login {
+                user: upstream.user.or(file.user),
+                password,
+                password_file: path(upstream.password_file, file.password_file)?,
+                tls: TlsFiles {
+                    ca: path(upstream.tls_ca, file.tls_ca)?,
+                    cert: path(upstream.tls_cert, file.tls_cert)?,
+                    key: path(upstream.tls_key, file.tls_key)?,
+                },
+            },
+            target: upstream.target.or(file.target),
+            protect: file.protect,
+            replica_patience: file.replica_patience.map_or(Duration::from_secs(300), Span::get),
+            serve: Serve {
+                listen: serve
+                    .listen
+                    .or(file.listen)
+                    .unwrap_or_else(|| Endpoint::tcp("127.0.0.1", 6380)),
+                admin: serve
+                    .admin
+                    .or(file.admin)
+                    .unwrap_or_else(|| Endpoint::tcp("127.0.0.1", 6390)),
+                allow_public: serve.allow_public.unwrap_or(file.allow_public),
+                announce_host: serve.announce_host.or(file.announce_host),
+                tls: TlsFiles {
+                    ca: path(serve.listen_ca, file.listen_ca)?,
+                    cert: path(serve.listen_cert, file.listen_cert)?,
+                    key: path(serve.listen_key, file.listen_key)?,
+                },
+                threads: serve.threads.or(file.threads).unwrap_or(cores.min(MOST_DEFAULT_THREADS)),
+                drain_timeout: serve
+                    .drain_timeout
+                    .or(file.drain_timeout)
+                    .map_or(Duration::from_secs(25), Span::get),
+                log_format: serve.log_format.or(file.log_format).unwrap_or_default(),
+            },
+        })
+    }
+
+    pub fn access(&self) -> Option<Access> {
+        let bare = |address| Access { address, password_file: None, tls: TlsFiles::default() };
+        self.upstream.clone().map(|address| self.login.complete(bare(address)))
+    }
+}
+
+impl Login {
+    /// Fills in what the URL leaves out, and replaces stored files with those that are given now.
+    pub fn complete(&self, mut access: Access) -> Access {
+        access.address.user = access.address.user.or(self.user.clone());
+        access.address.password = access.address.password.or(self.password.clone());
+        access.password_file = self.password_file.clone().or(access.password_file);
+        if self.tls != TlsFiles::default() {
+            access.tls = self.tls.clone();
+        }
+        access
+    }
+}

@@ -1,0 +1,77 @@
+//! Why maintenance waits.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::units;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "reason", rename_all = "snake_case")]
+pub enum Hold {
+    /// Learning what latency is like without maintenance.
+    Baseline,
+    /// Too many requests were late while maintenance ran.
+    BackingOff,
+    /// Requests are late although maintenance has stopped.
+    ClientsSlow {
+        p99_ms: f64,
+        target_ms: f64,
+    },
+    ReplicaLag {
+        replica: String,
+        bytes: u64,
+    },
+    ReplicaSyncing {
+        replica: String,
+    },
+    LazyFree {
+        objects: u64,
+    },
+    /// A command of ours is unanswered.
+    NoAnswer,
+    Unreachable {
+        error: String,
+    },
+    /// The cluster or the sentinels are between two stable states.
+    Topology {
+        detail: String,
+    },
+    /// The server refuses for now, as with LOADING or READONLY.
+    Refused {
+        error: String,
+    },
+}
+
+impl Hold {
+    /// Whether a server that answers SCAN may still be in this state.
+    pub fn concerns_writes(&self) -> bool {
+        matches!(self, Self::Refused { .. })
+    }
+}
+
+impl fmt::Display for Hold {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Baseline => write!(out, "measuring the baseline"),
+            Self::BackingOff => write!(out, "backing off after late requests"),
+            Self::ClientsSlow { p99_ms, target_ms } => write!(
+                out,
+                "clients are over the target without maintenance (p99 {}, target {})",
+                units::latency(*p99_ms),
+                units::latency(*target_ms),
+            ),
+            Self::ReplicaLag { replica, bytes } => {
+                write!(out, "replica lag: {replica} is {} behind", units::bytes(*bytes))
+            }
+            Self::ReplicaSyncing { replica } => write!(out, "replica {replica} is in a full sync"),
+            Self::LazyFree { objects } => {
+                write!(out, "lazy-free backlog of {} objects", units::count(*objects))
+            }
+            Self::NoAnswer => write!(out, "the server is not answering (CLIENT PAUSE, or a stall)"),
+            Self::Unreachable { error } => write!(out, "the server is unreachable: {error}"),
+            Self::Topology { detail } => out.write_str(detail),
+            Self::Refused { error } => write!(out, "the server refuses for now: {error}"),
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Spaces slices in time so that together they take a share of the server.
+
+use std::time::{Duration, Instant};
+
+use super::Allowance;
+
+/// A longer slice was most likely a stall of the server's own, and does not call for a long gap.
+const MOST_CHARGED: Duration = Duration::from_millis(50);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Start {
+    Now,
+    At(Instant),
+    AfterAReply,
+}
+
+#[derive(Debug)]
+pub(super) struct Pacer {
+    in_flight: usize,
+    next_start: Instant,
+}
+
+impl Pacer {
+    pub(super) fn new(now: Instant) -> Self {
+        Self { in_flight: 0, next_start: now }
+    }
+
+    pub(super) fn next_start(&self, allowance: &Allowance, now: Instant) -> Start {
+        if self.in_flight >= allowance.depth() {
+            Start::AfterAReply
+        } else if now < self.next_start {
+            Start::At(self.next_start)
+        } else {
+            Start::Now
+        }
+    }
+
+    /// Books a slice that is expected to occupy the server for `expected`.
+    pub(super) fn start(&mut self, expected: Duration, allowance: &Allowance, now: Instant) {
+        self.in_flight += 1;
+        self.next_start = now + expected.min(MOST_CHARGED).div_f64(allowance.share);
+    }
+
+    /// Corrects the booking, now that the slice is known to have taken `busy`.
+    pub(super) fn finish(&mut self, started: Instant, busy: Duration, allowance: &Allowance) {
+        self.in_flight -= 1;
+        let earned = started + busy.min(MOST_CHARGED).div_f64(allowance.share);
+        self.next_start = if self.in_flight == 0 { earned } else { self.next_start.max(earned) };
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.in_flight == 0
+    }
+}

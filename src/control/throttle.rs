@@ -1,0 +1,134 @@
+//! One server's budget, which every job on that server draws on in turn.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use super::pacer::{Pacer, Start};
+use super::{Allowance, Demand, Sensor};
+
+/// How often a waiting lane asks whether it is still wanted.
+const POLL: Duration = Duration::from_millis(20);
+/// A request that is this much overdue waits on something other than the server's queue.
+const LONGEST_BRAKE: Duration = Duration::from_millis(20);
+const BRAKE_POLL: Duration = Duration::from_micros(200);
+
+#[derive(Debug)]
+pub struct Throttle {
+    state: Mutex<State>,
+    changed: Condvar,
+    sensor: Arc<Sensor>,
+}
+
+#[derive(Debug)]
+struct State {
+    allowance: Allowance,
+    pacer: Pacer,
+    /// Tickets of the waiting lanes, first come first served.
+    queue: VecDeque<u64>,
+    tickets: u64,
+    demand: Demand,
+    busy: Duration,
+}
+
+/// The right to one slice. Send it at once, and drop this when it is answered.
+#[derive(Debug)]
+pub struct Turn<'a> {
+    throttle: &'a Throttle,
+    started: Instant,
+    transit: Duration,
+}
+
+impl Throttle {
+    pub fn new(allowance: Allowance, sensor: Arc<Sensor>) -> Self {
+        let state = State {
+            allowance,
+            pacer: Pacer::new(Instant::now()),
+            queue: VecDeque::new(),
+            tickets: 0,
+            demand: Demand::Quiet,
+            busy: Duration::ZERO,
+        };
+        Self { state: Mutex::new(state), changed: Condvar::new(), sensor }
+    }
+
+    pub fn allowance(&self) -> Allowance {
+        self.state.lock().allowance.clone()
+    }
+
+    pub fn allow(&self, allowance: Allowance) {
+        self.state.lock().allowance = allowance;
+        self.changed.notify_all();
+    }
+
+    /// Whether any slice ran since the last call.
+    pub fn take_demand(&self) -> Demand {
+        let mut state = self.state.lock();
+        let next = if state.pacer.is_idle() { Demand::Quiet } else { Demand::Worked };
+        std::mem::replace(&mut state.demand, next)
+    }
+
+    /// The server time that all slices so far have taken.
+    pub fn busy(&self) -> Duration {
+        self.state.lock().busy
+    }
+
+    /// Waits until a slice that should take `expected` may start, or until `abandoned` says so.
+    pub fn turn(&self, expected: Duration, abandoned: impl Fn() -> bool) -> Option<Turn<'_>> {
+        let mut state = self.state.lock();
+        state.tickets += 1;
+        let ticket = state.tickets;
+        state.queue.push_back(ticket);
+        let turn = loop {
+            if abandoned() {
+                break None;
+            }
+            let now = Instant::now();
+            let State { allowance, pacer, queue, demand, .. } = &mut *state;
+            let is_next = queue.front() == Some(&ticket) && allowance.hold.is_none();
+            let wake = match pacer.next_start(allowance, now) {
+                Start::At(start) if is_next => start.min(now + POLL),
+                Start::Now if is_next && self.must_brake(allowance.target, now) => now + BRAKE_POLL,
+                Start::Now if is_next => {
+                    pacer.start(expected, allowance, now);
+                    *demand = Demand::Worked;
+                    break Some(Turn { throttle: self, started: now, transit: allowance.transit });
+                }
+                _ => now + POLL,
+            };
+            self.changed.wait_until(&mut state, wake);
+        };
+        state.queue.retain(|waiting| *waiting != ticket);
+        self.changed.notify_all();
+        turn
+    }
+
+    /// Whether a client's request is in flight and already late.
+    fn must_brake(&self, target: Duration, now: Instant) -> bool {
+        let waited = self.sensor.watched().map_or(Duration::ZERO, |sent| now - sent);
+        if waited > target + LONGEST_BRAKE {
+            self.sensor.watch_another();
+            return false;
+        }
+        waited > target
+    }
+}
+
+impl Turn<'_> {
+    /// How long the slice has occupied the server.
+    pub fn busy(&self) -> Duration {
+        self.started.elapsed().saturating_sub(self.transit)
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let busy = self.busy();
+        let state = &mut *self.throttle.state.lock();
+        state.pacer.finish(self.started, busy, &state.allowance);
+        state.busy += busy;
+        self.throttle.changed.notify_all();
+    }
+}

@@ -1,0 +1,223 @@
+//! Deletes keys or gives them a TTL, within the job's limits, and accounts for every one.
+
+use std::num::NonZeroU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use governor::clock::Clock;
+
+use super::batch::{Answered, Batcher, Outcome};
+use super::{Action, Round, Terrain};
+use crate::jobs::Task;
+use crate::jobs::interrupt::Interrupt;
+use crate::jobs::job::Job;
+use crate::jobs::ledger::Grant;
+use crate::jobs::store::Journal;
+use crate::jobs::wire::{Unanswered, Wire};
+use crate::keys::{Key, Name};
+
+/// What replication adds to each key, at most: a command of its own, with a TTL.
+const REPLICATED_OVERHEAD: usize = 50;
+
+/// Whether an earlier try at these keys may have changed them already.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Attempt {
+    First,
+    AfterDoubt,
+}
+
+pub struct Change<'a> {
+    job: &'a Job,
+    terrain: Terrain,
+    batcher: Batcher<'a>,
+    journal: Option<Journal>,
+}
+
+impl<'a> Change<'a> {
+    pub(in crate::jobs) fn new(job: &'a Job, terrain: Terrain) -> Result<Self, Interrupt> {
+        let journal = job.log.as_ref().map(|_| job.folder.journal()).transpose();
+        let journal = journal.map_err(|error| Interrupt::disk("save the job's state", error))?;
+        let mut batcher = Batcher::new(&job.spec, terrain);
+        // A list may name many keys that do not exist, and those must stay out of the log.
+        if job.spec.select.keys_from.is_some() && job.log.is_some() {
+            batcher.be_exact();
+        }
+        Ok(Self { job, terrain, batcher, journal })
+    }
+
+    /// Tries again the keys whose reply was lost, as far as `is_ours` says that they live here.
+    pub(in crate::jobs) fn settle_doubts(
+        &mut self,
+        is_ours: impl Fn(&[u8]) -> bool,
+        wire: &mut Wire,
+    ) -> Result<(), Interrupt> {
+        let mut keys = self.job.record.lock().ledger.take_doubts(is_ours);
+        let usual =
+            std::mem::replace(&mut self.batcher, Batcher::new(&self.job.spec, self.terrain));
+        self.batcher.be_exact();
+        let mut outcome = Ok(());
+        while !keys.is_empty() && outcome.is_ok() {
+            let batch = keys.split_off(keys.len() - self.batcher.next_size(&keys, wire));
+            outcome = self
+                .apply(batch, Attempt::AfterDoubt, wire, &mut Round::default())
+                .map(|again| keys.extend(again));
+        }
+        self.batcher = usual;
+        self.doubt(keys);
+        outcome
+    }
+
+    /// Waits for `--limit`, and gives how many of `wanted` keys it allows.
+    fn grant(&self, wanted: usize, wire: &Wire) -> Result<usize, Interrupt> {
+        let limit = self.job.spec.limits.limit.map(u64::from);
+        loop {
+            let granting = self.job.granting.lock();
+            let grant = self.job.record.lock().ledger.grant(wanted, limit);
+            match grant {
+                Grant::Keys(keys) => return Ok(keys),
+                Grant::AfterSaving(keys) => {
+                    // Other lanes must not go on with a reserve that is not on disk.
+                    return self
+                        .job
+                        .save()
+                        .map(|()| keys)
+                        .inspect_err(|_| self.job.stopping.store(true, Relaxed));
+                }
+                Grant::Exhausted => return Err(Interrupt::LimitReached),
+                Grant::Wait => drop(granting),
+            }
+            wire.sleep(Duration::from_millis(1))?;
+        }
+    }
+
+    fn await_rate(&self, keys: usize, wire: &Wire) -> Result<(), Interrupt> {
+        let Some(((limiter, _), keys)) = self.job.rate.as_ref().zip(NonZeroU32::new(keys as u32))
+        else {
+            return Ok(());
+        };
+        while let Err(denied) = limiter.check_n(keys).expect("a batch is no larger than a burst") {
+            wire.sleep(denied.wait_time_from(limiter.clock().now()))?;
+        }
+        Ok(())
+    }
+
+    fn prepare(&mut self, batch: &[Key], wire: &mut Wire) -> Result<(), Interrupt> {
+        let bytes: usize = batch.iter().map(|key| key.len() + REPLICATED_OVERHEAD).sum();
+        wire.await_room(bytes as u64, self.job.deployment.replica_patience())?;
+        let journaled = self.journal.as_mut().map_or(Ok(()), |journal| journal.write(batch));
+        journaled.map_err(|error| Interrupt::disk("save the job's state", error))
+    }
+
+    /// Sends a batch that the ledger has in flight, and settles it. Gives the keys to send again,
+    /// which after a doubt are still in flight.
+    fn apply(
+        &mut self,
+        mut batch: Vec<Key>,
+        attempt: Attempt,
+        wire: &mut Wire,
+        round: &mut Round,
+    ) -> Result<Vec<Key>, Interrupt> {
+        let sent = self.prepare(&batch, wire).map(|()| self.batcher.send(&mut batch, wire));
+        let (interrupt, may_have_run) = match sent {
+            Ok(Ok(answered)) => return self.settle(batch, answered, attempt, wire, round),
+            Ok(Err(Unanswered::MayHaveRun(fault))) => (fault.into(), true),
+            Ok(Err(Unanswered::NeverSent)) => (Interrupt::Halted, false),
+            Err(interrupt) => (interrupt, false),
+        };
+        if may_have_run || attempt == Attempt::AfterDoubt {
+            self.doubt(batch);
+        } else {
+            self.job.record.lock().ledger.release(batch.len());
+        }
+        Err(interrupt)
+    }
+
+    fn settle(
+        &mut self,
+        batch: Vec<Key>,
+        Answered { mut outcomes, vanished, interrupt }: Answered,
+        attempt: Attempt,
+        wire: &Wire,
+        round: &mut Round,
+    ) -> Result<Vec<Key>, Interrupt> {
+        let (size, mut unconfirmed, mut again) = (batch.len(), 0, Vec::new());
+        if attempt == Attempt::AfterDoubt {
+            for outcome in &mut outcomes {
+                // It looks as it would if the lost try had run.
+                let looks_changed = match outcome {
+                    Outcome::Missing | Outcome::Moved => true,
+                    Outcome::Unfit => self.job.spec.task == Task::Expire,
+                    _ => false,
+                };
+                if looks_changed {
+                    *outcome = Outcome::Taken;
+                    unconfirmed += 1;
+                }
+            }
+        }
+        let taken = round.sort_out(self.job, batch, outcomes, &mut again);
+        round.tally.missing += vanished;
+        if vanished > 0 && self.job.log.is_some() {
+            self.batcher.be_exact();
+        }
+        let changed = taken.len() as u64 - vanished - unconfirmed;
+        wire.gauges.changed.fetch_add(changed, Relaxed);
+        let mut record = self.job.record.lock();
+        record.ledger.changed += changed;
+        record.ledger.unconfirmed += unconfirmed;
+        record.ledger.release(size - if attempt == Attempt::AfterDoubt { again.len() } else { 0 });
+        drop(record);
+        // A journal that stays behind puts this batch into the log when the job is resumed.
+        let listed = self.job.list_taken(taken.iter()).inspect_err(|_| self.journal = None);
+        match listed.err().or(interrupt) {
+            None => Ok(again),
+            Some(interrupt) => {
+                if attempt == Attempt::AfterDoubt {
+                    self.doubt(again);
+                }
+                Err(interrupt)
+            }
+        }
+    }
+
+    /// Moves keys that are in flight to the doubts.
+    fn doubt(&self, keys: Vec<Key>) {
+        let ledger = &mut self.job.record.lock().ledger;
+        ledger.release(keys.len());
+        ledger.doubts.extend(keys.into_iter().map(Name));
+    }
+}
+
+impl Action for Change<'_> {
+    fn appetite(&self, wire: &Wire) -> usize {
+        self.batcher.appetite(wire)
+    }
+
+    fn handle(
+        &mut self,
+        mut keys: Vec<Key>,
+        wire: &mut Wire,
+        round: &mut Round,
+    ) -> Result<(), Interrupt> {
+        while !keys.is_empty() {
+            let burst = self.job.rate.as_ref().map_or(usize::MAX, |(_, burst)| *burst);
+            let wanted = self.batcher.next_size(&keys, wire).min(burst);
+            self.await_rate(wanted, wire)?;
+            let batch = keys.split_off(keys.len() - self.grant(wanted, wire)?);
+            keys.extend(self.apply(batch, Attempt::First, wire, round)?);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Change<'_> {
+    fn drop(&mut self) {
+        // Doubts must be on disk before the journal that names them goes.
+        let has_doubts = !self.job.record.lock().ledger.doubts.is_empty();
+        if let Some(journal) = &self.journal
+            && (!has_doubts || self.job.save().is_ok())
+        {
+            journal.remove();
+        }
+    }
+}

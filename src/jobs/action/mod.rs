@@ -1,0 +1,78 @@
+//! What is done with selected keys.
+
+mod batch;
+mod change;
+mod idle;
+mod rehearse;
+mod script;
+
+pub(super) use change::Change;
+pub(super) use idle::IdleTrust;
+pub(super) use rehearse::Rehearse;
+
+use super::interrupt::Interrupt;
+use super::job::Job;
+use super::pass::Tally;
+use super::wire::Wire;
+use crate::keys::{Key, Name};
+use crate::upstream::Slots;
+use batch::Outcome;
+
+/// What a lane commits together with its cursor.
+#[derive(Debug, Default)]
+pub(super) struct Round {
+    pub tally: Tally,
+    /// Slots that turned out to be elsewhere. Another pass must cover them.
+    pub moved: Vec<u16>,
+}
+
+impl Round {
+    /// Counts a batch's outcomes. Gives the keys that were taken, and adds to `again` those to resend.
+    fn sort_out(
+        &mut self,
+        job: &Job,
+        batch: Vec<Key>,
+        outcomes: Vec<Outcome>,
+        again: &mut Vec<Key>,
+    ) -> Vec<Key> {
+        let mut taken = Vec::with_capacity(batch.len());
+        for (key, outcome) in batch.into_iter().zip(outcomes) {
+            match outcome {
+                Outcome::Taken => taken.push(key),
+                Outcome::Again => again.push(key),
+                Outcome::Unfit => {}
+                Outcome::Missing => self.tally.missing += 1,
+                Outcome::Moved => self.moved.push(Slots::of_key(&key)),
+                Outcome::Refused(why) => {
+                    self.tally.refused += 1;
+                    job.record
+                        .lock()
+                        .report
+                        .first_refusal
+                        .get_or_insert_with(|| format!("{}: {why}", Name(key)));
+                }
+            }
+        }
+        taken
+    }
+}
+
+/// What an action must know about the shard that it works on.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Terrain {
+    pub is_cluster: bool,
+    pub idle: IdleTrust,
+}
+
+pub(super) trait Action {
+    /// How many keys it would like to be given at once.
+    fn appetite(&self, wire: &Wire) -> usize;
+
+    /// Deals with all of `keys`. After an error they are given again, from the last checkpoint.
+    fn handle(
+        &mut self,
+        keys: Vec<Key>,
+        wire: &mut Wire,
+        round: &mut Round,
+    ) -> Result<(), Interrupt>;
+}

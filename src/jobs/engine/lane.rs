@@ -1,0 +1,148 @@
+//! One connection's share of a pass: gather a batch of keys, act on it, move the checkpoint.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::sight::{IDENTITY, process};
+use super::{Purpose, Sweep};
+use crate::control::Hold;
+use crate::jobs::action::{Action, Change, Rehearse, Round, Terrain};
+use crate::jobs::interrupt::Interrupt;
+use crate::jobs::pass::Pass;
+use crate::jobs::source::{Part, Source};
+use crate::jobs::wire::{Gauges, Wire};
+use crate::keys::{Key, Verdict};
+use crate::upstream::{Info, Node, Slots};
+
+/// Where matches are rare, a batch goes unfilled after this long, to keep the checkpoint moving.
+const LONGEST_GATHERING: Duration = Duration::from_millis(100);
+/// Bounds memory where names are long.
+const MOST_GATHERED_BYTES: usize = 1 << 20;
+
+/// What the lanes of one pass have in common.
+pub(super) struct Lanes<'a> {
+    pub sweep: &'a Sweep<'a>,
+    pub pass: &'a Pass,
+    pub terrain: Terrain,
+    pub gauges: &'a Gauges,
+    pub primary: &'a Node,
+    pub replica: Option<&'a Node>,
+    /// Indexes of the parts that no lane has taken, last first.
+    pub waiting: Mutex<Vec<usize>>,
+}
+
+struct Lane<'a> {
+    primary: Wire<'a>,
+    replica: Option<Wire<'a>>,
+    source: Source<'a>,
+    slots: Slots,
+}
+
+impl Lanes<'_> {
+    pub(super) fn run_one(&self) -> Result<(), Interrupt> {
+        let (job, pass) = (self.sweep.job, self.pass);
+        let is_same_replica =
+            |info: &Info| info.text("run_id") == pass.replica.as_ref().map(|(_, id)| &id[..]);
+        let list = job.folder.list();
+        let mut lane = Lane {
+            primary: self.connect(self.primary, |info| process(info) == pass.process)?,
+            replica: self
+                .replica
+                .map(|replica| self.connect(replica, is_same_replica))
+                .transpose()?,
+            source: Source::new(&self.sweep.prefilter, pass.size.unwrap_or(0), &list),
+            slots: pass.slots.clone(),
+        };
+        let mut action: Box<dyn Action> = match &self.sweep.purpose {
+            Purpose::Rehearse => Box::new(Rehearse::new(job, &self.sweep.passes, self.terrain)),
+            Purpose::Change => {
+                let mut change = Change::new(job, self.terrain)?;
+                change.settle_doubts(|key| self.lives_in(&lane.slots, key), &mut lane.primary)?;
+                Box::new(change)
+            }
+        };
+        while let Some(index) = { self.waiting.lock().pop() } {
+            let mut part = pass.parts[index].clone();
+            while part != Part::Ended {
+                self.round(&mut lane, &mut *action, index, &mut part)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A cursor is valid only in the process that gave it, so each connection is checked.
+    fn connect<'a>(
+        &'a self,
+        node: &'a Node,
+        is_same: impl Fn(&Info) -> bool,
+    ) -> Result<Wire<'a>, Interrupt> {
+        let job = self.sweep.job;
+        let mut link = job.deployment.dialer().connect(node.endpoint(), job.spec.db(), "job")?;
+        if !is_same(&link.info(&IDENTITY)?) {
+            return Err(Interrupt::Rescan(Hold::Topology {
+                detail: "the server has changed".into(),
+            }));
+        }
+        let max_share = job.spec.limits.max_share.map(|share| share.fraction());
+        Ok(Wire { link, node, gauges: self.gauges, stopping: &job.stopping, max_share })
+    }
+
+    fn lives_in(&self, slots: &Slots, key: &[u8]) -> bool {
+        !self.terrain.is_cluster || slots.contains(Slots::of_key(key))
+    }
+
+    fn round(
+        &self,
+        lane: &mut Lane,
+        action: &mut dyn Action,
+        index: usize,
+        part: &mut Part,
+    ) -> Result<(), Interrupt> {
+        let mut round = Round::default();
+        let keys = self.gather(lane, action.appetite(&lane.primary), part, &mut round)?;
+        let has_acted = !keys.is_empty();
+        let outcome = action.handle(keys, &mut lane.primary, &mut round);
+        // At the limit the job ends, so what was counted on the way must be kept.
+        if matches!(outcome, Ok(()) | Err(Interrupt::LimitReached)) {
+            let slots = self.sweep.passes.commit(self.pass.number, index, part, &round);
+            lane.slots = slots.ok_or(Interrupt::Halted)?;
+            self.gauges.hold.lock().take_if(|hold| has_acted || !hold.concerns_writes());
+        }
+        outcome
+    }
+
+    /// Fetches until one more page would overfill a batch.
+    fn gather(
+        &self,
+        lane: &mut Lane,
+        appetite: usize,
+        part: &mut Part,
+        round: &mut Round,
+    ) -> Result<Vec<Key>, Interrupt> {
+        let (began, mut keys, mut bytes) = (Instant::now(), Vec::new(), 0);
+        let wire = lane.replica.as_mut().unwrap_or(&mut lane.primary);
+        loop {
+            if self.sweep.job.stopping.load(Relaxed) {
+                return Err(Interrupt::Halted);
+            }
+            let before = keys.len();
+            for key in lane.source.fetch(part, wire, appetite, &mut round.tally)? {
+                match self.sweep.job.matcher.judge(&key) {
+                    _ if !self.lives_in(&lane.slots, &key) => {}
+                    Verdict::NotSelected => {}
+                    Verdict::Protected => round.tally.protected += 1,
+                    Verdict::Selected => {
+                        bytes += key.len();
+                        keys.push(key);
+                    }
+                }
+            }
+            let is_full = 2 * keys.len() - before > appetite || bytes > MOST_GATHERED_BYTES;
+            if is_full || *part == Part::Ended || began.elapsed() > LONGEST_GATHERING {
+                return Ok(keys);
+            }
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! Takes one primary through a pass, whatever happens to it on the way.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::lane::Lanes;
+use super::replica::{self, Follower};
+use super::sight::{IDENTITY, Sight, process};
+use super::{Purpose, Sweep};
+use crate::control::Hold;
+use crate::jobs::action::{IdleTrust, Terrain};
+use crate::jobs::interrupt::Interrupt;
+use crate::jobs::pass::{Pass, Tally};
+use crate::jobs::source::{Layout, Part};
+use crate::jobs::spec::ScanOn;
+use crate::jobs::wire::Gauges;
+use crate::upstream::{Endpoint, Link, Slots};
+
+/// How often the server is asked whether the pass still stands.
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+const POLL: Duration = Duration::from_millis(20);
+/// Fills a round trip of 20 ms with slices for a 1 ms target.
+const MOST_LANES: usize = 32;
+
+pub(super) struct Shard<'a> {
+    sweep: &'a Sweep<'a>,
+    endpoint: &'a Endpoint,
+    is_cluster: bool,
+    gauges: &'a Gauges,
+    link: Link,
+    follower: Option<Follower>,
+    /// GeminiDB's, or 0.
+    partitions: usize,
+}
+
+impl<'a> Shard<'a> {
+    /// Begins a pass or goes on with one, until it is finished or interrupted.
+    pub(super) fn attempt(
+        sweep: &'a Sweep<'a>,
+        endpoint: &'a Endpoint,
+        is_cluster: bool,
+        gauges: &'a Gauges,
+    ) -> Result<(), Interrupt> {
+        let job = sweep.job;
+        let primary = job.deployment.node(endpoint).begin_use();
+        let mut link = job.deployment.dialer().connect(endpoint, job.spec.db(), "job")?;
+        let partitions = link.info(&["route"])?.partitions();
+        let mut shard =
+            Self { sweep, endpoint, is_cluster, gauges, link, follower: None, partitions };
+        let (sight, idle) = shard.look()?;
+        let Some(pass) = shard.choose_pass(&sight)? else { return Ok(()) };
+        let replica =
+            pass.replica.as_ref().map(|(endpoint, _)| job.deployment.node(endpoint).begin_use());
+        let waiting = (0..pass.parts.len()).rev().filter(|index| pass.parts[*index] != Part::Ended);
+        let lanes = Lanes {
+            sweep,
+            pass: &pass,
+            terrain: Terrain { is_cluster, idle },
+            gauges,
+            primary: &primary,
+            replica: replica.as_deref(),
+            waiting: Mutex::new(waiting.collect()),
+        };
+        shard.run(&lanes)?;
+        shard.recheck(&pass)?;
+        sweep.passes.update(pass.number, |pass| pass.is_finished = true);
+        Ok(())
+    }
+
+    fn look(&mut self) -> Result<(Sight, IdleTrust), Interrupt> {
+        let select = &self.sweep.job.spec.select;
+        let sections =
+            if select.idle_over.is_some() { &IdleTrust::SECTIONS[..] } else { &IDENTITY };
+        let sight = Sight::take(&mut self.link, self.endpoint, self.is_cluster, sections)?;
+        if self.partitions == 0 {
+            sight.check_mode()?;
+        }
+        if sight.is_replica() && (self.is_cluster || matches!(self.sweep.purpose, Purpose::Change))
+        {
+            return Err(Interrupt::Rescan(Hold::Refused {
+                error: "READONLY it is a replica".into(),
+            }));
+        }
+        let idle = IdleTrust::judge(select, &sight.info).map_err(Interrupt::Fatal)?;
+        Ok((sight, idle))
+    }
+
+    /// `None` if this primary has nothing that needs a pass.
+    fn choose_pass(&mut self, sight: &Sight) -> Result<Option<Pass>, Interrupt> {
+        if let Some(pass) = self.sweep.passes.unfinished_on(self.endpoint) {
+            let replicas = pass.replica.as_ref().map(|_| replica::candidates(sight)).transpose()?;
+            let kept = pass
+                .replica
+                .as_ref()
+                .filter(|(kept, _)| replicas.iter().flatten().any(|it| it == kept));
+            // With no INFO there is no telling whether this is the same process.
+            if pass.process.is_some()
+                && sight.upholds(&pass)
+                && kept.is_some() == pass.replica.is_some()
+            {
+                self.follower = kept.map(|(endpoint, _)| self.follow(endpoint)).transpose()?;
+                self.recheck(&pass)?;
+                return Ok(self.sweep.passes.unfinished_on(self.endpoint));
+            }
+            self.sweep.discard(|other| other.number == pass.number)?;
+        }
+        let slots = sight.settled_slots().without(&self.sweep.passes.covered());
+        if slots.is_empty() {
+            return Ok(None);
+        }
+        if process(&sight.info).is_none() {
+            self.sweep.job.record.lock().note(
+                "INFO is forbidden, so replica lag and the lazy-free backlog are not watched"
+                    .into(),
+            );
+        }
+        let replica = match self.sweep.job.spec.limits.scan_on {
+            ScanOn::Primary => None,
+            ScanOn::Replica => Some(self.await_replica(sight)?),
+        };
+        let (size, parts) = self.cut_into_parts()?;
+        Ok(Some(self.sweep.passes.begin(Pass {
+            number: 0,
+            primary: self.endpoint.clone(),
+            process: process(&sight.info),
+            epoch: sight.epoch(),
+            replica,
+            slots,
+            size,
+            parts,
+            tally: Tally::default(),
+            is_finished: false,
+        })))
+    }
+
+    fn cut_into_parts(&mut self) -> Result<(Option<u64>, Vec<Part>), Interrupt> {
+        let job = self.sweep.job;
+        if let Some(listed) = { job.record.lock().listed } {
+            let list = job
+                .folder
+                .list()
+                .metadata()
+                .map_err(|error| Interrupt::disk("read the job's key list", error))?;
+            let share = if self.is_cluster { None } else { Some(listed) };
+            return Ok((share, vec![Part::List { offset: 0, length: list.len() }]));
+        }
+        let link = self.follower.as_mut().map_or(&mut self.link, |follower| &mut follower.link);
+        let size = link.key_count(job.spec.db())?;
+        let server = link.info(&["server"])?;
+        let layout = match self.partitions {
+            0 => Layout::detect(link, &server, size.unwrap_or(0))?,
+            _ => None,
+        };
+        Ok((size, Part::whole_keyspace(layout, self.partitions, size.unwrap_or(0))))
+    }
+
+    fn follow(&self, replica: &Endpoint) -> Result<Follower, Interrupt> {
+        let job = self.sweep.job;
+        let link = job.deployment.dialer().connect(replica, job.spec.db(), "job")?;
+        Ok(Follower { endpoint: replica.clone(), link })
+    }
+
+    /// Picks a replica, and waits until it has all that the primary had at `sight`.
+    fn await_replica(&mut self, sight: &Sight) -> Result<(Endpoint, String), Interrupt> {
+        // At random, so that one broken replica cannot hold the job for ever.
+        let Some(endpoint) = fastrand::choice(replica::candidates(sight)?) else {
+            let detail = format!("{} has no replica to scan", self.endpoint);
+            return Err(Interrupt::Retry(Hold::Topology { detail }));
+        };
+        let head: u64 = sight.info.number("master_repl_offset").unwrap_or(u64::MAX);
+        let mut follower = self.follow(&endpoint)?;
+        while !self.sweep.job.stopping.load(Relaxed) && !self.gauges.halted.load(Relaxed) {
+            let (process, offset) = follower.standing(sight)?;
+            if offset >= head {
+                self.follower = Some(follower);
+                return Ok((endpoint, process));
+            }
+            *self.gauges.hold.lock() =
+                Some(Hold::ReplicaLag { replica: endpoint.to_string(), bytes: head - offset });
+            std::thread::sleep(POLL);
+        }
+        Err(Interrupt::Halted)
+    }
+
+    /// Voids the pass if the server is not the one it began on, and takes away slots that moved.
+    fn recheck(&mut self, pass: &Pass) -> Result<(), Interrupt> {
+        let (sight, _) = self.look()?;
+        let replica =
+            self.follower.as_mut().map(|follower| follower.standing(&sight)).transpose()?;
+        if !sight.upholds(pass)
+            || replica.map(|(id, _)| id) != pass.replica.clone().map(|(_, id)| id)
+        {
+            return Err(Interrupt::Rescan(Hold::Topology {
+                detail: "the server has changed".into(),
+            }));
+        }
+        let unsettled = Slots::all().without(&sight.settled_slots());
+        let narrow = |pass: &mut Pass| pass.slots = pass.slots.without(&unsettled);
+        self.sweep.passes.update(pass.number, narrow).ok_or(Interrupt::Halted)
+    }
+
+    /// Runs lanes until every part has ended. One lane's interrupt halts them all.
+    fn run(&mut self, lanes: &Lanes) -> Result<(), Interrupt> {
+        let (report, endings) = mpsc::channel();
+        let (mut running, mut looked, mut outcome) = (0, Instant::now(), Ok(()));
+        std::thread::scope(|scope| {
+            loop {
+                let depth = lanes.replica.unwrap_or(lanes.primary).throttle().allowance().depth();
+                let waiting = if outcome.is_ok() { lanes.waiting.lock().len() } else { 0 };
+                for _ in 0..waiting.min(depth.min(MOST_LANES).saturating_sub(running)) {
+                    let report = report.clone();
+                    scope.spawn(move || report.send(Interrupt::on_panic(|| lanes.run_one())));
+                    running += 1;
+                }
+                if running == 0 {
+                    return outcome;
+                }
+                let mut news =
+                    endings.recv_timeout(POLL).inspect(|_| running -= 1).unwrap_or(Ok(()));
+                if news.is_ok() && outcome.is_ok() && looked.elapsed() >= LOOK_EVERY {
+                    (news, looked) = (self.recheck(lanes.pass), Instant::now());
+                }
+                if let Err(interrupt) = news {
+                    self.gauges.halted.store(true, Relaxed);
+                    outcome = Err(interrupt.or_graver(outcome.err()));
+                }
+            }
+        })
+    }
+}

@@ -1,0 +1,198 @@
+//! Keeps a worker on each primary until every slot is covered by a pass that still stands.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::Passes;
+use super::shard::Shard;
+use super::sight::{IDENTITY, Sight};
+use crate::control::Hold;
+use crate::jobs::interrupt::Interrupt;
+use crate::jobs::job::Job;
+use crate::jobs::pass::Pass;
+use crate::jobs::source::Prefilter;
+use crate::jobs::wire::Gauges;
+use crate::upstream::{Endpoint, Slots, Topology};
+
+/// Between looks at the topology, and before a shard is tried again.
+const PAUSE: Duration = Duration::from_millis(200);
+
+pub enum Purpose {
+    Change,
+    Rehearse,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Complete,
+    LimitReached,
+    Stopped,
+}
+
+pub struct Sweep<'a> {
+    pub(super) job: &'a Job,
+    pub(super) purpose: Purpose,
+    pub(super) prefilter: Prefilter,
+    pub passes: Passes,
+    pub(in crate::jobs) shards: Mutex<BTreeMap<Endpoint, Arc<Gauges>>>,
+    /// A reason to wait that is no one shard's.
+    pub hold: Mutex<Option<Hold>>,
+}
+
+impl<'a> Sweep<'a> {
+    pub(in crate::jobs) fn new(job: &'a Job, purpose: Purpose, passes: Vec<Pass>) -> Self {
+        let prefilter = Prefilter {
+            pattern: job.matcher.covering_pattern(),
+            key_type: job.spec.select.key_type,
+        };
+        Self {
+            job,
+            purpose,
+            prefilter,
+            passes: Passes::new(passes),
+            shards: Mutex::default(),
+            hold: Mutex::default(),
+        }
+    }
+
+    pub fn run(&self) -> Result<Ending, String> {
+        let (report, endings) = mpsc::channel();
+        let mut working = BTreeSet::new();
+        let mut outcome = std::thread::scope(|scope| {
+            let outcome = loop {
+                if self.job.stopping.load(Relaxed) {
+                    break Err(Interrupt::Halted);
+                }
+                match self.next_shards(&working) {
+                    Ok(None) => break Ok(()),
+                    Ok(Some((shards, is_cluster))) => {
+                        for endpoint in shards {
+                            working.insert(endpoint.clone());
+                            let report = report.clone();
+                            scope.spawn(move || {
+                                let outcome =
+                                    Interrupt::on_panic(|| self.work(&endpoint, is_cluster));
+                                report.send((endpoint, outcome))
+                            });
+                        }
+                    }
+                    Err(Interrupt::Retry(hold) | Interrupt::Rescan(hold)) => {
+                        *self.hold.lock() = Some(hold)
+                    }
+                    Err(interrupt) => break Err(interrupt),
+                }
+                if let Ok((endpoint, outcome)) = endings.recv_timeout(PAUSE) {
+                    working.remove(&endpoint);
+                    if outcome.is_err() {
+                        break outcome;
+                    }
+                }
+            };
+            self.job.stopping.fetch_or(outcome.is_err(), Relaxed);
+            outcome
+        });
+        for interrupt in endings.try_iter().filter_map(|(_, outcome)| outcome.err()) {
+            outcome = Err(interrupt.or_graver(outcome.err()));
+        }
+        match outcome {
+            Ok(()) => Ok(Ending::Complete),
+            Err(Interrupt::LimitReached) => Ok(Ending::LimitReached),
+            Err(Interrupt::Fatal(error)) => Err(error),
+            Err(_) => Ok(Ending::Stopped),
+        }
+    }
+
+    /// The primaries that need a worker, and whether they are a cluster. `None` when all is done.
+    fn next_shards(
+        &self,
+        working: &BTreeSet<Endpoint>,
+    ) -> Result<Option<(Vec<Endpoint>, bool)>, Interrupt> {
+        let topology = self.job.deployment.discover()?;
+
+        let is_primary =
+            |endpoint: &Endpoint| topology.primaries().any(|member| member.endpoint == *endpoint);
+        self.discard(|pass| !is_primary(&pass.primary))?;
+        self.shards.lock().retain(|endpoint, gauges| {
+            gauges.halted.fetch_or(!is_primary(endpoint), Relaxed);
+            is_primary(endpoint)
+        });
+        let needed = Slots::all().without(&self.passes.covered());
+        if needed.is_empty() && working.is_empty() {
+            return self.confirm(&topology).map(|()| None);
+        }
+        let has_work = |slots: &Slots| slots.without(&needed) != *slots;
+        let shards = topology.primaries().filter(|member| has_work(&member.slots));
+        let shards: Vec<Endpoint> = shards.map(|member| member.endpoint.clone()).collect();
+        *self.hold.lock() = (shards.is_empty() && working.is_empty())
+            .then(|| Hold::Topology { detail: format!("no primary serves slots {needed}") });
+        Ok(Some((
+            shards.into_iter().filter(|shard| !working.contains(shard)).collect(),
+            topology.is_cluster,
+        )))
+    }
+
+    /// Makes one attempt on a shard. Errors are those that end the whole sweep.
+    fn work(&self, endpoint: &Endpoint, is_cluster: bool) -> Result<(), Interrupt> {
+        let gauges = self.shards.lock().entry(endpoint.clone()).or_default().clone();
+        gauges.halted.store(false, Relaxed);
+        let covered = self.passes.covered();
+        let hold = match Shard::attempt(self, endpoint, is_cluster, &gauges) {
+            Ok(()) if self.passes.covered() == covered => {
+                Some(Hold::Topology { detail: "a slot is moving".into() })
+            }
+            Ok(()) | Err(Interrupt::Halted) => None,
+            Err(Interrupt::Retry(hold)) => Some(hold),
+            Err(Interrupt::Rescan(hold)) => {
+                self.discard(|pass| pass.primary == *endpoint)?;
+                Some(hold)
+            }
+            Err(interrupt) => return Err(interrupt),
+        };
+        *gauges.hold.lock() = hold.clone();
+        if hold.is_some() {
+            std::thread::sleep(PAUSE);
+        }
+        Ok(())
+    }
+
+    /// A primary that restarted or was replaced after its pass may have lost the last changes.
+    fn confirm(&self, topology: &Topology) -> Result<(), Interrupt> {
+        if topology.is_failing_over {
+            return Err(Interrupt::Retry(Hold::Topology {
+                detail: "a failover is in progress".into(),
+            }));
+        }
+        for pass in self.passes.snapshot().iter().filter(|pass| pass.is_finished) {
+            let mut link = self.job.deployment.dialer().connect(&pass.primary, 0, "job")?;
+            let sight = Sight::take(&mut link, &pass.primary, false, &IDENTITY)?;
+            let was_demoted = sight.is_replica() && matches!(self.purpose, Purpose::Change);
+            if !sight.is_same_primary(pass) || was_demoted {
+                self.discard(|other| other.primary == pass.primary)?;
+                return Err(Interrupt::Retry(Hold::Topology {
+                    detail: "the server has changed".into(),
+                }));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn discard(&self, is_void: impl Fn(&Pass) -> bool) -> Result<(), Interrupt> {
+        let (discarded, left) = self.passes.discard(is_void);
+        if discarded > 0 {
+            self.job
+                .record
+                .lock()
+                .note("a server changed during the job, so its keys were walked again".into());
+        }
+        match (&self.purpose, &self.job.log) {
+            (Purpose::Rehearse, Some(log)) if discarded > 0 && left == 0 => {
+                log.clear().map_err(|error| Interrupt::disk("write the log", error))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! What the threads of one running job share.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use parking_lot::{Condvar, Mutex};
+
+use super::interrupt::Interrupt;
+use super::store::{Folder, KeyLog};
+use super::{Record, Report, Spec, Stop};
+use crate::keys::{Key, Matcher, Name};
+use crate::upstream::Deployment;
+
+const EXAMPLES: usize = 5;
+/// Examples are for recognising keys. Whole names are in the log.
+const LONGEST_EXAMPLE: usize = 200;
+/// `--max-rate` lets this part of a second's keys go at once.
+const BURSTS_PER_SECOND: u32 = 20;
+
+pub(super) struct Job {
+    pub spec: Spec,
+    pub matcher: Matcher,
+    pub deployment: Arc<Deployment>,
+    pub folder: Folder,
+    pub log: Option<KeyLog>,
+    pub record: Mutex<Record>,
+    /// With the most keys that it grants at once.
+    pub rate: Option<(DefaultDirectRateLimiter, usize)>,
+    pub stopping: AtomicBool,
+    /// Held from a grant until it is on disk, so that no lane spends a reserve that is not.
+    pub granting: Mutex<()>,
+    stop: Mutex<Option<Stop>>,
+    saving: Mutex<()>,
+    has_ended: Mutex<bool>,
+    ended: Condvar,
+}
+
+impl Job {
+    pub(super) fn new(
+        record: Record,
+        folder: Folder,
+        log: Option<KeyLog>,
+        deployment: Arc<Deployment>,
+    ) -> Self {
+        let rate = record.spec.limits.max_rate.map(|rate| {
+            let burst = rate.get().div_ceil(BURSTS_PER_SECOND).try_into().unwrap_or(rate);
+            (RateLimiter::direct(Quota::per_second(rate).allow_burst(burst)), burst.get() as usize)
+        });
+        Self {
+            spec: record.spec.clone(),
+            matcher: Matcher::new(&record.spec.select, &record.spec.protect),
+            deployment,
+            folder,
+            log,
+            record: Mutex::new(record),
+            rate,
+            stopping: AtomicBool::new(false),
+            granting: Mutex::default(),
+            stop: Mutex::default(),
+            saving: Mutex::default(),
+            has_ended: Mutex::default(),
+            ended: Condvar::new(),
+        }
+    }
+
+    pub(super) fn report(&self) -> Report {
+        self.record.lock().report.clone()
+    }
+
+    /// An operator's wish outranks a shutdown's, whichever came first.
+    pub(super) fn ask_to_stop(&self, stop: Stop) {
+        let mut asked = self.stop.lock();
+        if asked.is_none() || stop != Stop::Suspend {
+            *asked = Some(stop);
+        }
+        self.stopping.store(true, Relaxed);
+    }
+
+    pub(super) fn asked_stop(&self) -> Option<Stop> {
+        *self.stop.lock()
+    }
+
+    pub(super) fn save(&self) -> Result<(), Interrupt> {
+        let _in_order = self.saving.lock();
+        let record = self.record.lock().clone();
+        // A checkpoint must not be ahead of the log.
+        self.log
+            .iter()
+            .try_for_each(KeyLog::sync)
+            .map_err(|error| Interrupt::disk("write the log", error))?;
+        self.folder.save(&record).map_err(|error| Interrupt::disk("save the job's state", error))
+    }
+
+    /// Logs keys that were changed, or would be, and keeps the first few as examples.
+    pub(super) fn list_taken<'a>(
+        &self,
+        keys: impl Iterator<Item = &'a Key> + Clone,
+    ) -> Result<(), Interrupt> {
+        let mut record = self.record.lock();
+        let wanted = EXAMPLES.saturating_sub(record.report.examples.len());
+        let shown = |key: &Key| Name(key[..key.len().min(LONGEST_EXAMPLE)].to_vec());
+        record.report.examples.extend(keys.clone().take(wanted).map(shown));
+        drop(record);
+        let logged = self.log.as_ref().map_or(Ok(()), |log| log.append(keys));
+        logged.map_err(|error| Interrupt::disk("write the log", error))
+    }
+
+    pub(super) fn mark_ended(&self) {
+        *self.has_ended.lock() = true;
+        self.ended.notify_all();
+    }
+
+    /// Whether the job's run ended within `timeout`.
+    pub(super) fn await_end(&self, timeout: Duration) -> bool {
+        let mut has_ended = self.has_ended.lock();
+        self.ended.wait_while_for(&mut has_ended, |has_ended| !*has_ended, timeout);
+        *has_ended
+    }
+}

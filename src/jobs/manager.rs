@@ -1,0 +1,305 @@
+//! Starts, stops and takes up the jobs of one process.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, anyhow};
+use parking_lot::Mutex;
+
+use super::interrupt::Interrupt;
+use super::job::Job;
+use super::ledger::Ledger;
+use super::store::{Folder, KeyLog, STOP_TIMEOUT};
+use super::{JobId, Record, Report, Runner, Spec, State, Stop, Store};
+use crate::keys::{Glob, ListError};
+use crate::units;
+use crate::upstream::{Deployment, Fault};
+
+/// They share one budget, so more would only cost threads and connections.
+const MOST_RUNNING: usize = 32;
+
+#[derive(Debug, thiserror::Error)]
+pub enum JobError {
+    /// The request itself is wrong.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("there is no job {0}")]
+    NoSuchJob(JobId),
+    /// The job's state does not allow it.
+    #[error("{0}")]
+    Conflict(String),
+    #[error("{0:#}")]
+    Failed(#[from] anyhow::Error),
+}
+
+pub struct Manager {
+    store: Store,
+    deployment: Arc<Deployment>,
+    runner: Runner,
+    protect: Mutex<Vec<Glob>>,
+    /// Jobs that run here, and those whose failure could not be saved.
+    jobs: Mutex<BTreeMap<JobId, Arc<Job>>>,
+    /// Jobs that `adopt` need not look at again.
+    passed_over: Mutex<BTreeSet<JobId>>,
+}
+
+impl Manager {
+    pub fn new(
+        store: Store,
+        deployment: Arc<Deployment>,
+        runner: Runner,
+        protect: Vec<Glob>,
+    ) -> Arc<Self> {
+        let (protect, jobs, passed_over) =
+            (Mutex::new(protect), Mutex::default(), Mutex::default());
+        Arc::new(Self { store, deployment, runner, protect, jobs, passed_over })
+    }
+
+    pub fn deployment(&self) -> &Arc<Deployment> {
+        &self.deployment
+    }
+
+    /// Makes a job and starts it.
+    pub fn submit(self: &Arc<Self>, spec: Spec) -> Result<Report, JobError> {
+        let (record, folder) = self.make(spec)?;
+        self.start(record, folder)
+    }
+
+    /// Makes a job for another process to resume.
+    pub fn prepare(&self, spec: Spec) -> Result<Report, JobError> {
+        let (mut record, folder) = self.make(spec)?;
+        record.end(State::Paused);
+        folder.save(&record).context("cannot save the job's state")?;
+        Ok(record.report)
+    }
+
+    fn make(&self, mut spec: Spec) -> Result<(Record, Folder), JobError> {
+        spec.check().map_err(JobError::Invalid)?;
+        if spec.log.iter().chain(&spec.select.keys_from).any(|path| path.is_relative()) {
+            return Err(JobError::Invalid("paths must be absolute".into()));
+        }
+        let access = self.deployment.dialer().access().clone();
+        spec.select.db.get_or_insert(access.address.db);
+        self.check_room()?;
+        // A server that was never reached is more likely a slip than an outage.
+        match self.deployment.discover() {
+            Ok(_) | Err(Fault::Passing(_) | Fault::Replacing(_)) => {}
+            Err(fault) => return Err(anyhow!("cannot use {}: {fault}", access.address).into()),
+        }
+        self.store.prune();
+        let folder = self.store.create()?;
+        let listed = match open_files(&spec, &folder) {
+            Ok(listed) => listed,
+            Err(error) => {
+                folder.remove();
+                return Err(error);
+            }
+        };
+        let report = Report {
+            id: folder.id,
+            task: Some(spec.task),
+            command: spec.command(),
+            upstream: access.address.to_string(),
+            dry_run: !spec.execute,
+            created: Some(SystemTime::now()),
+            ..Report::default()
+        };
+        let (runner, target) = (self.runner, self.deployment.target());
+        self.add_protection(&mut spec);
+        let (passes, ledger) = (Vec::new(), Ledger::default());
+        Ok((Record { spec, runner, access, target, report, listed, passes, ledger }, folder))
+    }
+
+    /// A job keeps every pattern that it has ever run under.
+    fn add_protection(&self, spec: &mut Spec) {
+        for glob in &*self.protect.lock() {
+            if !spec.protect.contains(glob) {
+                spec.protect.push(glob.clone());
+            }
+        }
+    }
+
+    fn check_room(&self) -> Result<(), JobError> {
+        if self.running().len() >= MOST_RUNNING {
+            return Err(JobError::Conflict(format!(
+                "{MOST_RUNNING} jobs are running, which is the most"
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn resume(self: &Arc<Self>, id: JobId) -> Result<Report, JobError> {
+        if let Some(job) = self.job(id) {
+            if !job.await_end(Duration::ZERO) {
+                return Ok(job.report());
+            }
+            job.folder.release();
+            self.jobs.lock().remove(&id);
+        }
+        self.check_room()?;
+        let folder = self.store.claim(id)?;
+        let record = self.store.record(id)?;
+        match record.report.state {
+            state if state == State::Running || state.can_resume() => self.take_up(record, folder),
+            state => Err(JobError::Conflict(format!("job {id} is {state}, and cannot be resumed"))),
+        }
+    }
+
+    /// Takes up the jobs that a sidecar on this upstream left running.
+    pub fn adopt(self: &Arc<Self>) {
+        for id in self.store.ids() {
+            if self.passed_over.lock().contains(&id)
+                || self.job(id).is_some()
+                || self.store.is_claimed(id)
+            {
+                continue;
+            }
+            let is_orphan = |record: &Record| {
+                record.runner == Runner::Sidecar && record.report.state == State::Running
+            };
+            // Looked at before and under the lock: the lock alone would get in the way of `resume`.
+            let adopted = self.store.record(id).and_then(|record| {
+                let folder = is_orphan(&record).then(|| self.store.claim(id)).transpose()?;
+                let record = self.store.record(id)?;
+                folder
+                    .filter(|_| is_orphan(&record))
+                    .map(|folder| self.take_up(record, folder))
+                    .transpose()
+            });
+            if let Err(error) = &adopted {
+                tracing::warn!("job {id} is not resumed: {error}");
+            }
+            if !matches!(adopted, Ok(Some(_))) {
+                let mut passed_over = self.passed_over.lock();
+                passed_over.insert(id);
+                passed_over.retain(|old| old + 1000 > id);
+            }
+        }
+    }
+
+    fn take_up(self: &Arc<Self>, mut record: Record, folder: Folder) -> Result<Report, JobError> {
+        let (began_on, here) = (&record.access.address, &self.deployment.dialer().access().address);
+        if !began_on.is_same_place(here) || began_on.db != here.db {
+            let id = folder.id;
+            return Err(JobError::Conflict(format!(
+                "job {id} began on {began_on}, so it cannot go on against {here}"
+            )));
+        }
+        if record.ledger.is_open && !record.report.dry_run {
+            record.note(
+                "the process was killed once, so `changed` lacks up to its last second".into(),
+            );
+        }
+        folder.recover_doubts(&mut record.ledger);
+        let forfeited = record.ledger.reopen();
+        if forfeited > 0 {
+            record.note(format!(
+                "{} of --limit may have been changed in a crash, and count as spent",
+                units::keys(forfeited)
+            ));
+        }
+        self.add_protection(&mut record.spec);
+        (record.runner, record.report.state, record.report.error) =
+            (self.runner, State::Running, None);
+        self.start(record, folder)
+    }
+
+    fn start(self: &Arc<Self>, mut record: Record, folder: Folder) -> Result<Report, JobError> {
+        let id = folder.id;
+        let reopen = |path| {
+            KeyLog::reopen(path).with_context(|| format!("cannot open the log {}", path.display()))
+        };
+        let log = record.spec.log.as_deref().map(reopen).transpose()?;
+        record.ledger.is_open = true;
+        let job = Arc::new(Job::new(record, folder, log, self.deployment.clone()));
+        if let Err(Interrupt::Fatal(error)) = job.save() {
+            return Err(anyhow!(error).into());
+        }
+        job.folder.clear_journals();
+        self.passed_over.lock().remove(&id);
+        self.jobs.lock().insert(id, job.clone());
+        let (manager, report) = (self.clone(), job.report());
+        std::thread::spawn(move || {
+            let is_saved = super::run::run(&job);
+            job.log.iter().for_each(KeyLog::release);
+            if is_saved {
+                job.folder.release();
+                manager.jobs.lock().retain(|_, other| !Arc::ptr_eq(other, &job));
+            }
+            if let Some(error) = job.report().error.filter(|_| manager.runner == Runner::Sidecar) {
+                tracing::warn!("job {id} failed: {error}");
+            }
+            job.mark_ended();
+        });
+        Ok(report)
+    }
+
+    fn job(&self, id: JobId) -> Option<Arc<Job>> {
+        self.jobs.lock().get(&id).cloned()
+    }
+
+    /// Waits up to `patience` for the job to end, and reports on it either way.
+    pub fn report(&self, id: JobId, patience: Duration) -> Result<Report, JobError> {
+        let Some(job) = self.job(id) else { return self.store.await_report(id, patience) };
+        let has_ended = job.await_end(patience);
+        // An end that is not yet on disk is not announced.
+        let report = job.report();
+        Ok(if has_ended { report } else { Report { state: State::Running, ..report } })
+    }
+
+    pub fn reports(&self) -> Vec<Report> {
+        self.store.ids().into_iter().filter_map(|id| self.report(id, Duration::ZERO).ok()).collect()
+    }
+
+    /// The jobs that run in this process. Reads no file.
+    pub fn running(&self) -> Vec<Report> {
+        let reports = self.jobs.lock().values().map(|job| job.report()).collect::<Vec<_>>();
+        reports.into_iter().filter(|report| report.state == State::Running).collect()
+    }
+
+    /// Returns once the job sends nothing more.
+    pub fn stop(&self, id: JobId, stop: Stop) -> Result<Report, JobError> {
+        if let Some(job) = self.job(id) {
+            let was_running = !job.await_end(Duration::ZERO);
+            job.ask_to_stop(stop);
+            if !job.await_end(STOP_TIMEOUT) {
+                return Err(anyhow!("job {id} will stop once the server answers").into());
+            }
+            if was_running {
+                return Ok(job.report());
+            }
+            job.folder.release();
+            self.jobs.lock().remove(&id);
+        }
+        self.store.stop(id, stop)
+    }
+
+    /// Running jobs are suspended, and meet the new patterns when they are adopted.
+    pub fn set_protect(&self, protect: Vec<Glob>) {
+        *self.protect.lock() = protect;
+        self.suspend_all();
+    }
+
+    /// Checkpoints every job and leaves it for the next `adopt`, here or in another sidecar.
+    pub fn suspend_all(&self) {
+        let jobs: Vec<Arc<Job>> = self.jobs.lock().values().cloned().collect();
+        jobs.iter().for_each(|job| job.ask_to_stop(Stop::Suspend));
+        for job in jobs {
+            job.await_end(STOP_TIMEOUT);
+        }
+    }
+}
+
+/// Imports the key list and makes the log. Gives the number of listed keys.
+fn open_files(spec: &Spec, folder: &Folder) -> Result<Option<u64>, JobError> {
+    let listed = spec.select.keys_from.as_deref().map(|path| folder.import_list(path));
+    let listed = listed.transpose().map_err(|error| match error {
+        ListError::Line { .. } => anyhow!("the key list, {error}"),
+        ListError::Io(error) => anyhow!("cannot copy the key list: {error}"),
+    })?;
+    if let Some(path) = &spec.log {
+        KeyLog::create(path).with_context(|| format!("cannot use the log {}", path.display()))?;
+    }
+    Ok(listed)
+}

@@ -1,0 +1,23 @@
+//! Jobs: a key source, a filter and an action, run under each server's throttle.
+//!
+//! `manager` starts and stops a `job`, whose `engine` feeds keys from a `source` to an `action`.
+//! `store` keeps what must outlive the process.
+
+mod action;
+mod engine;
+mod interrupt;
+mod job;
+mod ledger;
+mod manager;
+mod pass;
+mod report;
+mod run;
+mod source;
+mod spec;
+mod store;
+mod wire;
+
+pub use manager::{JobError, Manager};
+pub use report::{JobId, Report, ShardReport, State, Stop};
+pub use spec::{Expiry, Limits, Spec, Task, path_word};
+pub use store::{Record, Runner, Store};

@@ -1,0 +1,128 @@
+//! What a job says about itself. `--json` and the API print exactly this.
+
+use std::fmt;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::Task;
+use crate::control::Hold;
+use crate::keys::Name;
+use crate::upstream::Endpoint;
+
+pub type JobId = u64;
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    #[default]
+    Running,
+    Paused,
+    /// Its process died. A sidecar takes its own jobs up again; others need `resume`.
+    Interrupted,
+    Done,
+    /// It reached the end, but some keys could not be changed.
+    Incomplete,
+    Failed,
+    Cancelled,
+}
+
+impl State {
+    pub fn can_resume(self) -> bool {
+        matches!(self, Self::Paused | Self::Interrupted | Self::Failed)
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stop {
+    Pause,
+    Cancel,
+    /// Stop here, but stay `running` for whichever sidecar comes next.
+    Suspend,
+}
+
+impl Stop {
+    pub(super) fn state(self) -> State {
+        match self {
+            Self::Pause => State::Paused,
+            Self::Cancel => State::Cancelled,
+            Self::Suspend => State::Running,
+        }
+    }
+}
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    pub id: JobId,
+    pub state: State,
+    pub task: Option<Task>,
+    pub command: String,
+    pub upstream: String,
+    pub dry_run: bool,
+    #[serde(with = "humantime_serde")]
+    pub created: Option<SystemTime>,
+    /// Time spent running, holds included.
+    pub seconds: f64,
+    /// Keys walked. The server filters as it walks, so this comes from the cursor's position.
+    pub scanned: u64,
+    /// Keys that met the whole selection.
+    pub matched: u64,
+    /// Keys that the server reported as changed.
+    pub changed: u64,
+    /// Keys that matched but could not be changed.
+    pub refused: u64,
+    /// One of them, and why.
+    pub first_refusal: Option<String>,
+    /// Keys whose change was sent and may have run, but whose reply was lost.
+    pub unconfirmed: u64,
+    /// Keys that were gone when their turn came.
+    pub missing: u64,
+    /// Keys that matched by name and that `protect` covers.
+    pub protected: u64,
+    pub limit_reached: bool,
+    /// From 0 to 1, where it can be told.
+    pub progress: Option<f64>,
+    /// Matches a second, lately.
+    pub rate: f64,
+    pub eta_seconds: Option<f64>,
+    /// Of the first shard that is held.
+    pub hold: Option<Hold>,
+    pub shards: Vec<ShardReport>,
+    pub examples: Vec<Name>,
+    /// When nothing matched: the other dbs that hold keys, with how many.
+    pub other_dbs: Vec<(u32, u64)>,
+    pub notes: Vec<String>,
+    pub error: Option<String>,
+}
+
+impl Report {
+    /// How many keys a running dry run will have matched at its end.
+    pub fn expected_matches(&self) -> Option<u64> {
+        let progress = self.progress.filter(|progress| self.dry_run && *progress > 0.0)?;
+        Some((self.matched as f64 / progress) as u64)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ShardReport {
+    pub server: Endpoint,
+    pub progress: Option<f64>,
+    pub scanned: u64,
+    pub matched: u64,
+    pub hold: Option<Hold>,
+    /// Of clients where there are any, otherwise of the probe.
+    pub p99_ms: Option<f64>,
+    pub has_clients: bool,
+    pub target_ms: f64,
+    /// The latest COUNT, and the latest number of keys in one batch.
+    pub count: usize,
+    pub batch: usize,
+}

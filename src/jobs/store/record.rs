@@ -1,0 +1,103 @@
+//! A job's state file.
+
+use std::io;
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::KeyLog;
+use crate::control::Target;
+use crate::jobs::ledger::Ledger;
+use crate::jobs::pass::Pass;
+use crate::jobs::{Report, Spec, State};
+
+use crate::upstream::Access;
+
+const VERSION: u32 = 1;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Runner {
+    Sidecar,
+    /// The command's own process, as with `--upstream`.
+    Command,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub spec: Spec,
+    pub runner: Runner,
+    pub access: Access,
+    pub target: Target,
+
+    pub report: Report,
+    /// The number of keys in the job's list, if it has one.
+    pub(in crate::jobs) listed: Option<u64>,
+    pub(in crate::jobs) passes: Vec<Pass>,
+    pub(in crate::jobs) ledger: Ledger,
+}
+
+/// The checksum catches damage that is still valid JSON, such as one changed byte in a prefix.
+#[derive(Serialize, Deserialize)]
+struct Envelope<'a> {
+    version: u32,
+    crc32: u32,
+    #[serde(borrow)]
+    job: &'a RawValue,
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    version: u32,
+}
+
+impl Record {
+    pub(super) fn encode(&self) -> serde_json::Result<Vec<u8>> {
+        let job = serde_json::value::to_raw_value(self)?;
+        serde_json::to_vec(&Envelope {
+            version: VERSION,
+            crc32: crc32fast::hash(job.get().as_bytes()),
+            job: &job,
+        })
+    }
+
+    pub(super) fn decode(bytes: &[u8]) -> anyhow::Result<Self> {
+        let Versioned { version } = serde_json::from_slice(bytes).context("it is damaged")?;
+        ensure!(
+            version == VERSION,
+            "it has format version {version}, and this slacktide reads {VERSION}"
+        );
+        let Envelope { crc32, job, .. } = serde_json::from_slice(bytes).context("it is damaged")?;
+        ensure!(
+            crc32fast::hash(job.get().as_bytes()) == crc32,
+            "it is damaged: the checksum is wrong"
+        );
+        serde_json::from_str(job.get()).context("it is damaged")
+    }
+
+    pub(in crate::jobs) fn note(&mut self, note: String) {
+        if !self.report.notes.contains(&note) && self.report.notes.len() < 10 {
+            self.report.notes.push(note);
+        }
+    }
+
+    /// Doubts that will never be tried again count as unconfirmed, and are logged.
+    pub(in crate::jobs) fn write_off_doubts(&mut self, log: Option<&KeyLog>) -> io::Result<()> {
+        if let Some(log) = log {
+            log.append(self.ledger.doubts.iter().map(|name| &name.0))?;
+        }
+        self.ledger.unconfirmed += std::mem::take(&mut self.ledger.doubts).len() as u64;
+        Ok(())
+    }
+
+    pub(in crate::jobs) fn end(&mut self, state: State) {
+        let report = &mut self.report;
+        (report.state, report.hold, report.rate, report.eta_seconds) = (state, None, 0.0, None);
+        report.unconfirmed = self.ledger.unconfirmed + self.ledger.doubts.len() as u64;
+        report.shards.iter_mut().for_each(|shard| shard.hold = None);
+        if state != State::Running && !state.can_resume() {
+            self.passes.clear();
+        }
+    }
+}

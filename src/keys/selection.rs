@@ -1,0 +1,186 @@
+//! Which keys a job is about. One definition serves the flags, the API and the state files.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use serde::{Deserialize, Serialize};
+
+use super::{Glob, Name};
+use crate::units::Span;
+
+/// The server's idle clock wraps after 2^24 seconds.
+const IDLE_WRAP_DAYS: u64 = 194;
+
+#[derive(Debug, Default, Clone, PartialEq, clap::Args, Serialize, Deserialize)]
+#[command(next_help_heading = "Selection")]
+#[serde(default, deny_unknown_fields)]
+pub struct Selection {
+    /// Keys that start with this text, taken literally (repeatable)
+    #[arg(long, value_name = "TEXT", value_parser = OsStringValueParser::new().map(name))]
+    pub prefix: Vec<Name>,
+    /// Keys that match this glob: * ? [a-z] [^a], and \ to escape (repeatable)
+    #[arg(long = "match", value_name = "GLOB", value_parser = glob_parser())]
+    #[serde(rename = "match")]
+    pub patterns: Vec<Glob>,
+    /// The keys in this file, one a line, as --log and `redis-cli --scan` write them; - is stdin
+    #[arg(long, value_name = "FILE")]
+    pub keys_from: Option<PathBuf>,
+    /// Every key
+    #[arg(long)]
+    pub all: bool,
+    /// Leave out keys that match this glob (repeatable)
+    #[arg(long, value_name = "GLOB", value_parser = glob_parser())]
+    pub exclude: Vec<Glob>,
+    /// Only keys of this type
+    #[arg(long = "type", value_name = "TYPE", ignore_case = true)]
+    #[serde(rename = "type")]
+    pub key_type: Option<KeyType>,
+    /// Only keys that have no TTL
+    #[arg(long)]
+    pub no_ttl: bool,
+    /// Only keys that nobody has used for this long, such as 30d
+    #[arg(long, value_name = "TIME")]
+    pub idle_over: Option<Span>,
+    /// Go on with --idle-over where the server's idle times may make a used key look idle
+    #[arg(long)]
+    pub trust_idle: bool,
+    /// Only keys that take more memory than this, such as 1MB
+    #[arg(long, value_name = "SIZE")]
+    #[serde(with = "exact_size")]
+    pub larger_than: Option<ByteSize>,
+    /// The database [default: the one in the upstream URL, or 0]
+    #[arg(long, value_name = "N")]
+    pub db: Option<u32>,
+}
+
+fn name(argument: OsString) -> Name {
+    Name(argument.into_vec())
+}
+
+fn glob_parser() -> impl TypedValueParser<Value = Glob> {
+    OsStringValueParser::new().try_map(|argument| Glob::try_from(name(argument)))
+}
+
+/// `ByteSize` rounds when it is written as text, which would move a threshold.
+mod exact_size {
+    use super::{ByteSize, Deserialize, Serialize};
+
+    pub fn serialize<S: serde::Serializer>(
+        size: &Option<ByteSize>,
+        out: S,
+    ) -> Result<S::Ok, S::Error> {
+        size.map(|size| size.0).serialize(out)
+    }
+
+    pub fn deserialize<'de, D: serde::Deserializer<'de>>(
+        input: D,
+    ) -> Result<Option<ByteSize>, D::Error> {
+        Option::deserialize(input)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum KeyType {
+    String,
+    List,
+    Set,
+    Zset,
+    Hash,
+    Stream,
+}
+
+impl KeyType {
+    /// As TYPE gives it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::String => "string",
+            Self::List => "list",
+            Self::Set => "set",
+            Self::Zset => "zset",
+            Self::Hash => "hash",
+            Self::Stream => "stream",
+        }
+    }
+}
+
+impl Selection {
+    /// Whether the selection says where its keys come from.
+    pub fn names_keys(&self) -> bool {
+        self.all || self.has_patterns() || self.keys_from.is_some()
+    }
+
+    pub(super) fn has_patterns(&self) -> bool {
+        !self.prefix.is_empty() || !self.patterns.is_empty()
+    }
+
+    /// Whether a key's name is not enough to decide on it.
+    pub fn has_conditions(&self) -> bool {
+        self.no_ttl
+            || self.key_type.is_some()
+            || self.idle_over.is_some()
+            || self.larger_than.is_some()
+    }
+
+    /// Refuses a selection that is likely a slip.
+    pub fn check(&self) -> Result<(), String> {
+        if !self.names_keys() {
+            return Err("say which keys: --prefix, --match, --keys-from or --all".into());
+        }
+        if self.prefix.iter().any(|prefix| prefix.0.is_empty()) && !self.all {
+            return Err(
+                "the prefix is empty (an unset shell variable?); --all selects every key".into()
+            );
+        }
+        let sweeping = self.patterns.iter().find(|pattern| pattern.matches_everything());
+        if let Some(pattern) = sweeping.filter(|_| !self.all) {
+            return Err(format!(
+                "the pattern {pattern} matches every key; --all selects every key"
+            ));
+        }
+        let narrows = self.keys_from.is_some()
+            || self.prefix.iter().any(|prefix| !prefix.0.is_empty())
+            || self.patterns.iter().any(|pattern| !pattern.matches_everything());
+        if self.all && narrows {
+            return Err(
+                "--all selects every key, so it cannot go with a prefix, pattern or list".into()
+            );
+        }
+        if self.keys_from.is_some() && self.has_patterns() {
+            return Err(
+                "--keys-from cannot go with --prefix or --match; --exclude can narrow a list"
+                    .into(),
+            );
+        }
+        if self.idle_over.is_some_and(|idle| idle.get().as_secs() >= IDLE_WRAP_DAYS * 86_400) {
+            return Err(format!(
+                "--idle-over must be under {IDLE_WRAP_DAYS}d, where the server's idle clock wraps"
+            ));
+        }
+        Ok(())
+    }
+
+    /// The flags that give this selection, quoted for a shell.
+    pub fn flags(&self) -> Vec<String> {
+        let flag = |flag: &str, value: &Name| {
+            // After a space, a value with a leading hyphen would be taken for a flag.
+            let joint = if value.0.starts_with(b"-") { '=' } else { ' ' };
+            format!("--{flag}{joint}{}", value.shell_word())
+        };
+        let mut flags: Vec<String> = self.prefix.iter().map(|text| flag("prefix", text)).collect();
+        flags.extend(self.patterns.iter().map(|glob| flag("match", glob.text())));
+        flags.extend(self.keys_from.iter().map(|path| flag("keys-from", &name(path.into()))));
+        flags.extend(self.all.then(|| "--all".into()));
+        flags.extend(self.exclude.iter().map(|glob| flag("exclude", glob.text())));
+        flags.extend(self.key_type.map(|key_type| format!("--type {}", key_type.name())));
+        flags.extend(self.no_ttl.then(|| "--no-ttl".into()));
+        flags.extend(self.idle_over.map(|idle| format!("--idle-over {idle}")));
+        flags.extend(self.trust_idle.then(|| "--trust-idle".into()));
+        flags.extend(self.larger_than.map(|size| format!("--larger-than {}B", size.0)));
+        flags.extend(self.db.filter(|db| *db != 0).map(|db| format!("--db {db}")));
+        flags
+    }
+}

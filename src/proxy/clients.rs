@@ -1,0 +1,126 @@
+//! The open client connections: who they are, and how to tell one to end.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
+use std::task::Waker;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::upstream::Endpoint;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ClientInfo {
+    pub client: Endpoint,
+    pub server: Endpoint,
+    /// What the server's CLIENT LIST shows as `addr`.
+    pub seen_as: Option<Endpoint>,
+    pub seconds: u64,
+    /// Whether its requests are timed. Subscribers and the like are only relayed.
+    pub measured: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Client {
+    pub peer: Endpoint,
+    pub server: Endpoint,
+    pub seen_as: OnceLock<Endpoint>,
+    pub is_measured: AtomicBool,
+    /// Close once nothing would be lost.
+    pub must_drain: AtomicBool,
+    /// Close at once.
+    pub is_cut: AtomicBool,
+    waker: Waker,
+    since: Instant,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Clients {
+    open: Mutex<BTreeMap<u64, Arc<Client>>>,
+    accepted: AtomicU64,
+    is_draining: AtomicBool,
+    /// Accepted, and not yet in `open` or gone.
+    arriving: AtomicU64,
+}
+
+/// A client's place in `Clients`, from the moment that it is accepted.
+pub(super) struct Seat {
+    clients: Arc<Clients>,
+    number: u64,
+    is_taken: bool,
+}
+
+impl Clients {
+    pub(super) fn seat(self: &Arc<Self>) -> Seat {
+        self.arriving.fetch_add(1, SeqCst);
+        Seat { clients: self.clone(), number: self.accepted.fetch_add(1, Relaxed), is_taken: false }
+    }
+
+    pub(super) fn count(&self) -> u64 {
+        let arriving = self.arriving.load(SeqCst);
+        arriving + self.open.lock().len() as u64
+    }
+
+    pub(super) fn accepted(&self) -> u64 {
+        self.accepted.load(Relaxed)
+    }
+
+    pub(super) fn list(&self) -> Vec<ClientInfo> {
+        let open: Vec<Arc<Client>> = self.open.lock().values().cloned().collect();
+        let info = |client: Arc<Client>| ClientInfo {
+            client: client.peer.clone(),
+            server: client.server.clone(),
+            seen_as: client.seen_as.get().cloned(),
+            seconds: client.since.elapsed().as_secs(),
+            measured: client.is_measured.load(Relaxed),
+        };
+        open.into_iter().map(info).collect()
+    }
+
+    pub(super) fn drain(&self) {
+        self.is_draining.store(true, SeqCst);
+        for client in self.open.lock().values() {
+            client.must_drain.store(true, Relaxed);
+            client.waker.wake_by_ref();
+        }
+    }
+
+    pub(super) fn cut(&self, is_gone: impl Fn(&Endpoint) -> bool) {
+        for client in self.open.lock().values().filter(|client| is_gone(&client.server)) {
+            client.is_cut.store(true, Relaxed);
+            client.waker.wake_by_ref();
+        }
+    }
+}
+
+impl Seat {
+    pub(super) fn take(&mut self, peer: Endpoint, server: Endpoint, waker: Waker) -> Arc<Client> {
+        let mut open = self.clients.open.lock();
+        let client = Arc::new(Client {
+            peer,
+            server,
+            seen_as: OnceLock::new(),
+            is_measured: AtomicBool::new(true),
+            must_drain: AtomicBool::new(self.clients.is_draining.load(SeqCst)),
+            is_cut: AtomicBool::new(false),
+            waker,
+            since: Instant::now(),
+        });
+        open.insert(self.number, client.clone());
+        self.clients.arriving.fetch_sub(1, SeqCst);
+        self.is_taken = true;
+        client
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        if self.is_taken {
+            self.clients.open.lock().remove(&self.number);
+        } else {
+            self.clients.arriving.fetch_sub(1, SeqCst);
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! One listener, and the server that it leads to.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use socket2::Socket;
+
+use tokio::sync::Notify;
+
+use super::session::{self, Shared};
+use super::socket::Acceptor;
+use crate::control::Sensor;
+use crate::upstream::Endpoint;
+
+/// With no descriptor free, clients wait in the backlog until one is.
+const AFTER_ERROR: Duration = Duration::from_millis(20);
+
+#[derive(Debug, Clone)]
+pub(super) struct Route {
+    pub server: Endpoint,
+    pub sensor: Arc<Sensor>,
+    pub is_cluster: bool,
+}
+
+/// Why clients are turned away, in place of a route.
+pub(super) type Way = Result<Route, String>;
+
+/// Stops accepting when it is dropped.
+pub(super) struct Door {
+    pub address: Endpoint,
+    way: Arc<Mutex<Way>>,
+    closed: Arc<Notify>,
+}
+
+impl Door {
+    pub(super) fn open(
+        listener: Socket,
+        address: Endpoint,
+        way: Way,
+        shared: &Arc<Shared>,
+    ) -> io::Result<Self> {
+        let door = Self { address, way: Arc::new(Mutex::new(way)), closed: Arc::default() };
+        let runtime = shared.workers.next();
+        let _context = runtime.enter();
+        let listener = Acceptor::new(listener)?;
+        let (way, closed, shared) = (door.way.clone(), door.closed.clone(), shared.clone());
+        // So that a drain cannot end before the last accept.
+        let accepting = shared.doors.clone();
+        runtime.spawn(async move {
+            let _accepting = accepting;
+            tokio::select! {
+                () = closed.notified() => {}
+                () = accept(&listener, &way, &shared) => {}
+            }
+        });
+        Ok(door)
+    }
+
+    pub(super) fn lead_to(&self, way: Way) {
+        *self.way.lock() = way;
+    }
+}
+
+impl Drop for Door {
+    fn drop(&mut self) {
+        self.closed.notify_one();
+    }
+}
+
+async fn accept(listener: &Acceptor, way: &Mutex<Way>, shared: &Arc<Shared>) {
+    let mut is_failing = false;
+    loop {
+        match listener.accept().await {
+            Ok((socket, peer)) => {
+                is_failing = false;
+                let session = session::run(
+                    socket,
+                    peer,
+                    way.lock().clone(),
+                    shared.clients.seat(),
+                    shared.clone(),
+                );
+                shared.workers.next().spawn(session);
+            }
+            Err(error) => {
+                if !std::mem::replace(&mut is_failing, true) {
+                    tracing::warn!("cannot accept a client: {error}");
+                }
+                tokio::time::sleep(AFTER_ERROR).await;
+            }
+        }
+    }
+}

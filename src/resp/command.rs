@@ -1,0 +1,105 @@
+//! Tells from a request's words what it does to pairing.
+
+use super::Arguments;
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Effect {
+    /// One reply, as soon as the server gets to it.
+    #[default]
+    Ordinary,
+    /// One reply, whenever its event comes.
+    Blocks,
+    /// Replies no longer follow requests one to one.
+    EndsPairing,
+    OpensTransaction,
+    ClosesTransaction,
+    /// Its reply holds the addresses of cluster nodes.
+    Lists(Listing),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Listing {
+    Slots,
+    Shards,
+    Nodes,
+}
+
+/// Which later word can still change the effect.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+enum Awaiting {
+    #[default]
+    Name,
+    ClientSubcommand,
+    ClusterSubcommand,
+    BlockOption,
+    Nothing,
+}
+
+/// Longer than any word that matters here.
+const WORD: usize = 16;
+
+#[derive(Debug, Default)]
+pub(super) struct Classifier {
+    word: [u8; WORD],
+    length: usize,
+    awaiting: Awaiting,
+    effect: Effect,
+}
+
+impl Classifier {
+    /// The effect of the request that just ended.
+    pub(super) fn finish(&mut self) -> Effect {
+        std::mem::take(self).effect
+    }
+}
+
+impl Arguments for Classifier {
+    #[inline]
+    fn piece(&mut self, bytes: &[u8]) {
+        if self.awaiting == Awaiting::Nothing {
+            return;
+        }
+        for (slot, byte) in self.word[self.length..].iter_mut().zip(bytes) {
+            *slot = byte.to_ascii_lowercase();
+        }
+        self.length = (self.length + bytes.len()).min(WORD);
+    }
+
+    #[inline]
+    fn end_argument(&mut self) {
+        let word = &self.word[..std::mem::take(&mut self.length)];
+        (self.effect, self.awaiting) = match (self.awaiting, word) {
+            (Awaiting::Nothing, _) => return,
+            (Awaiting::Name, b"client") => (Effect::Ordinary, Awaiting::ClientSubcommand),
+            (Awaiting::Name, b"xread" | b"xreadgroup") => (Effect::Ordinary, Awaiting::BlockOption),
+            (Awaiting::Name, b"cluster") => (Effect::Ordinary, Awaiting::ClusterSubcommand),
+            (Awaiting::ClusterSubcommand, word) => (effect_of_cluster(word), Awaiting::Nothing),
+            (Awaiting::Name, name) => (effect_of(name), Awaiting::Nothing),
+            (Awaiting::ClientSubcommand, b"reply") => (Effect::EndsPairing, Awaiting::Nothing),
+            (Awaiting::ClientSubcommand, _) => (Effect::Ordinary, Awaiting::Nothing),
+            (Awaiting::BlockOption, b"block") => (Effect::Blocks, Awaiting::Nothing),
+            (Awaiting::BlockOption, _) => return,
+        };
+    }
+}
+
+fn effect_of(name: &[u8]) -> Effect {
+    match name {
+        b"blpop" | b"brpop" | b"brpoplpush" | b"blmove" | b"blmpop" | b"bzpopmin" | b"bzpopmax"
+        | b"bzmpop" | b"wait" | b"waitaof" => Effect::Blocks,
+        b"subscribe" | b"psubscribe" | b"ssubscribe" | b"unsubscribe" | b"punsubscribe"
+        | b"sunsubscribe" | b"monitor" | b"sync" | b"psync" | b"replconf" => Effect::EndsPairing,
+        b"multi" => Effect::OpensTransaction,
+        b"exec" | b"discard" | b"reset" => Effect::ClosesTransaction,
+        _ => Effect::Ordinary,
+    }
+}
+
+fn effect_of_cluster(subcommand: &[u8]) -> Effect {
+    match subcommand {
+        b"slots" => Effect::Lists(Listing::Slots),
+        b"shards" => Effect::Lists(Listing::Shards),
+        b"nodes" | b"replicas" | b"slaves" => Effect::Lists(Listing::Nodes),
+        _ => Effect::Ordinary,
+    }
+}

@@ -1,0 +1,209 @@
+//! Turns one connection's two byte streams into latency samples.
+//!
+//! Requests that arrive in one read are one batch and give one sample, so a stall is not diluted
+//! by the replies behind it.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use super::command::{Classifier, Effect};
+use super::{FrameKind, Listing, ReplyFramer, RequestFramer, Unframed};
+
+/// Batches past this many in flight are counted but not timed, which bounds memory.
+const MOST_TIMED_BATCHES: usize = 128;
+
+#[derive(Debug, Clone, Copy)]
+struct Batch {
+    last_request: u64,
+    sent: Instant,
+}
+
+#[derive(Debug, Default)]
+pub struct Pairing {
+    requests: RequestFramer,
+    classifier: Classifier,
+    replies: ReplyFramer,
+    asked: u64,
+    answered: u64,
+    /// Until this request is answered, delay is not the server's doing.
+    excused_until: u64,
+    timed: VecDeque<Batch>,
+    in_transaction: bool,
+    given_up: bool,
+}
+
+/// Whether a connection could be closed now without loss.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    /// In the middle of a request or of a transaction.
+    Asking,
+    AwaitingReplies,
+    Settled,
+    Unknown,
+}
+
+impl Pairing {
+    /// Notes bytes that went to the server at `now`. Calls `lists` for each request whose reply
+    /// holds cluster addresses, with its number, counted from 1.
+    pub fn sent(&mut self, bytes: &[u8], now: Instant, lists: impl FnMut(u64, Listing)) {
+        if !self.given_up && self.count_requests(bytes, now, lists).is_err() {
+            self.give_up();
+        }
+    }
+
+    /// Notes bytes from the server, and calls `answered` with the send time of each timed batch
+    /// that they complete.
+    pub fn received(&mut self, bytes: &[u8], answered: impl FnMut(Instant)) {
+        if !self.given_up && self.count_replies(bytes, answered).is_err() {
+            self.give_up();
+        }
+    }
+
+    /// The client is not reading, so what is in flight waits on the client.
+    pub fn client_stalled(&mut self) {
+        self.timed.clear();
+        self.excused_until = self.asked;
+    }
+
+    /// When the oldest timed batch in flight was sent.
+    pub fn oldest_in_flight(&self) -> Option<Instant> {
+        self.timed.front().map(|batch| batch.sent)
+    }
+
+    pub fn standing(&self) -> Standing {
+        if self.given_up {
+            Standing::Unknown
+        } else if self.in_transaction || !self.requests.is_between_requests() {
+            Standing::Asking
+        } else if self.answered < self.asked {
+            Standing::AwaitingReplies
+        } else {
+            Standing::Settled
+        }
+    }
+
+    fn count_requests(
+        &mut self,
+        mut bytes: &[u8],
+        now: Instant,
+        mut lists: impl FnMut(u64, Listing),
+    ) -> Result<(), Unframed> {
+        let asked_before = self.asked;
+        while self.requests.next(&mut bytes, &mut self.classifier)?.is_some() {
+            self.asked += 1;
+            match self.classifier.finish() {
+                Effect::Ordinary => {}
+                Effect::Blocks => self.excused_until = self.asked,
+                Effect::EndsPairing => return Err(Unframed),
+                Effect::OpensTransaction => self.in_transaction = true,
+                Effect::ClosesTransaction => self.in_transaction = false,
+                Effect::Lists(listing) => lists(self.asked, listing),
+            }
+        }
+        if self.asked > asked_before
+            && self.answered >= self.excused_until
+            && self.timed.len() < MOST_TIMED_BATCHES
+        {
+            self.timed.push_back(Batch { last_request: self.asked, sent: now });
+        }
+        Ok(())
+    }
+
+    fn count_replies(
+        &mut self,
+        mut bytes: &[u8],
+        mut answered: impl FnMut(Instant),
+    ) -> Result<(), Unframed> {
+        while let Some(kind) = self.replies.next(&mut bytes)? {
+            if kind == FrameKind::Push {
+                continue;
+            }
+            if self.answered == self.asked {
+                return Err(Unframed);
+            }
+            self.answered += 1;
+            if let Some(&batch) = self.timed.front()
+                && batch.last_request == self.answered
+            {
+                self.timed.pop_front();
+                answered(batch.sent);
+            }
+        }
+        Ok(())
+    }
+
+    fn give_up(&mut self) {
+        self.given_up = true;
+        self.timed = VecDeque::new();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    /// Plays `> request`, `< reply` and `stall` steps. Gives the steps whose batches were timed.
+    fn timed_steps(steps: &[&str]) -> Vec<u64> {
+        let (mut pairing, start, mut timed) = (Pairing::default(), Instant::now(), Vec::new());
+        for (index, step) in (0..).zip(steps) {
+            match step.split_at(2) {
+                ("> ", bytes) => {
+                    pairing.sent(bytes.as_bytes(), start + Duration::from_secs(index), |_, _| ())
+                }
+                ("< ", bytes) => {
+                    pairing.received(bytes.as_bytes(), |sent| timed.push((sent - start).as_secs()))
+                }
+                _ => pairing.client_stalled(),
+            }
+        }
+        timed
+    }
+
+    #[test]
+    fn a_pipeline_is_one_sample_taken_at_its_last_reply() {
+        assert!(timed_steps(&["> GET a\nGET b\n", "< :1\r\n"]).is_empty());
+        assert_eq!(timed_steps(&["> GET a\nGET b\n", "> PING\n", "< :1\r\n:2\r\n:3\r\n"]), [0, 1]);
+    }
+
+    #[test]
+    fn a_request_is_timed_from_its_last_byte() {
+        assert_eq!(timed_steps(&["> GET", ">  a\n", "< :1\r\n"]), [1]);
+    }
+
+    #[test]
+    fn blocking_commands_and_what_queues_behind_them_are_left_out() {
+        for blocking in ["> BLPOP q 0\n", "> xread COUNT 1 Block 0 STREAMS s $\n", "> WAIT 1 0\n"] {
+            let steps = [blocking, "> GET a\n", "< :1\r\n:2\r\n", "> GET b\n", "< :3\r\n"];
+            assert_eq!(timed_steps(&steps), [3], "{blocking}");
+        }
+        assert_eq!(timed_steps(&["> XREAD STREAMS s 0\n", "< *-1\r\n"]), [0]);
+    }
+
+    #[test]
+    fn pushes_answer_nothing() {
+        assert!(timed_steps(&["> GET a\n", "< >1\r\n+x\r\n"]).is_empty());
+        assert_eq!(timed_steps(&["> GET a\n", "< >1\r\n+x\r\n:1\r\n"]), [0]);
+    }
+
+    #[test]
+    fn time_that_the_client_spends_not_reading_is_left_out() {
+        let steps = ["> GET a\n", "stall", "> GET b\n", "< :1\r\n:2\r\n", "> GET c\n", "< :3\r\n"];
+        assert_eq!(timed_steps(&steps), [4]);
+    }
+
+    #[test]
+    fn measuring_ends_where_pairing_cannot_be_trusted() {
+        for first in ["> SUBSCRIBE c\n", "> CLIENT reply SKIP\n", "> MONITOR\n", "< +unasked\r\n"] {
+            assert!(timed_steps(&[first, "> GET a\n", "< :1\r\n:2\r\n"]).is_empty(), "{first}");
+        }
+    }
+
+    #[test]
+    fn memory_is_bounded_however_much_is_in_flight() {
+        let mut pairing = Pairing::default();
+        (0..10_000).for_each(|_| pairing.sent(b"PING\n", Instant::now(), |_, _| ()));
+        assert_eq!(pairing.timed.len(), MOST_TIMED_BATCHES);
+    }
+}

@@ -1,0 +1,257 @@
+//! A sidecar from start to stop.
+
+use std::fs::File;
+use std::io::IsTerminal;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use tracing::{info, warn};
+
+use super::handover::{self, Predecessor};
+use crate::admin::{self, Api, Presence};
+use crate::config::{Config, Flags, LogFormat};
+use crate::jobs::{Manager, Runner, Store};
+use crate::proxy::{Listeners, Proxy, ProxySettings};
+use crate::upstream::{Access, Deployment, Dialer, Endpoint, server_config};
+
+const TICK: Duration = Duration::from_millis(250);
+const DRAIN_POLL: Duration = Duration::from_millis(10);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Start {
+    Fresh,
+    /// From the sidecar that has the state directory, if one does.
+    Takeover,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Event {
+    Reload,
+    Stop,
+    Succeeded,
+}
+
+struct Sidecar {
+    flags: Flags,
+    config: Config,
+    presence: Presence,
+    proxy: Arc<Proxy>,
+    manager: Arc<Manager>,
+}
+
+pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Result<()> {
+    start_logging(config.serve.log_format);
+    let limit = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit }).ok();
+    let (notify, events) = mpsc::channel();
+    forward_signals(notify.clone())?;
+    let (predecessor, lock, listeners) = claim(&config, start)?;
+    let (lock, listeners) = (Arc::new(lock), Arc::new(listeners));
+    let token = Presence::make_token_once(&config.state_dir)?;
+
+    let admin = &config.serve.admin;
+    ensure!(matches!(admin, Endpoint::Tcp { .. }), "--admin must be HOST:PORT");
+    let opened = listeners.open(&format!("admin {admin}"), admin);
+    let (admin_socket, admin) =
+        opened.with_context(|| format!("cannot listen on {admin} for the admin API"))?;
+    let mut sidecar = Sidecar::start(flags, config, access, &admin, &listeners)?;
+    let api = Api::new(token, sidecar.proxy.clone(), sidecar.manager.clone())?;
+    let close_admin = start_admin(admin_socket.into(), api)?;
+    listeners.close_unclaimed();
+    sidecar.announce();
+    match handover::listen(&sidecar.config.state_dir) {
+        Ok(listener) => {
+            let lock = lock.clone();
+            std::thread::spawn(move || {
+                handover::await_successor(&listener, &lock, &listeners);
+                notify.send(Event::Succeeded)
+            });
+        }
+        Err(error) => warn!("no other sidecar will be able to take over from this one: {error}"),
+    }
+    predecessor.into_iter().for_each(Predecessor::dismiss);
+    info!(
+        "listening on {}, admin on {admin}, upstream {}",
+        sidecar.presence.listen, sidecar.presence.upstream
+    );
+
+    loop {
+        sidecar.manager.adopt();
+        match events.recv_timeout(TICK) {
+            Ok(Event::Reload) => sidecar.reload(),
+            Ok(Event::Stop) => break,
+            Ok(Event::Succeeded) => {
+                drop(close_admin);
+                break;
+            }
+            Err(_) => {}
+        }
+    }
+    sidecar.stop(&events);
+    Ok(())
+}
+
+fn start_logging(format: LogFormat) {
+    // A full disk or a closed terminal must not turn a log line into a panic.
+    let logger = tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    match format {
+        LogFormat::Json => logger.json().flatten_event(true).init(),
+        LogFormat::Text if std::io::stderr().is_terminal() => logger.without_time().init(),
+        LogFormat::Text => logger.init(),
+    }
+}
+
+fn forward_signals(notify: mpsc::Sender<Event>) -> Result<()> {
+    let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM])?;
+    std::thread::spawn(move || {
+        signals.forever().try_for_each(|signal| {
+            notify.send(if signal == SIGHUP { Event::Reload } else { Event::Stop })
+        })
+    });
+    Ok(())
+}
+
+fn claim(config: &Config, start: Start) -> Result<(Option<Predecessor>, File, Listeners)> {
+    let shown = config.state_dir.display();
+    match (
+        Presence::claim(&config.state_dir)
+            .with_context(|| format!("cannot use the state directory {shown}"))?,
+        start,
+    ) {
+        (Some(lock), _) => Ok((None, lock, Listeners::default())),
+        (None, Start::Fresh) => {
+            bail!(
+                "another sidecar has locked {shown}: give this one its own --state-dir, or replace it with --takeover"
+            )
+        }
+        (None, Start::Takeover) => {
+            let (predecessor, lock, listeners) = Predecessor::ask(&config.state_dir)
+                .context("cannot take over from the running sidecar")?;
+            Ok((Some(predecessor), lock, listeners))
+        }
+    }
+}
+
+/// Serves until the returned value is dropped.
+fn start_admin(
+    listener: std::net::TcpListener,
+    api: Arc<Api>,
+) -> Result<tokio::sync::oneshot::Sender<()>> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
+    let (close, closed) = tokio::sync::oneshot::channel();
+    let server = axum::serve(listener, admin::router(api))
+        .with_graceful_shutdown(async { closed.await.unwrap_or(()) });
+    std::thread::spawn(move || runtime.block_on(server.into_future()));
+    Ok(close)
+}
+
+impl Sidecar {
+    fn start(
+        flags: Flags,
+        config: Config,
+        access: Access,
+        admin: &Endpoint,
+        listeners: &Arc<Listeners>,
+    ) -> Result<Self> {
+        let serve = &config.serve;
+        let upstream = access.address.clone();
+        let deployment = Deployment::new(
+            Dialer::new(access)?,
+            config.target.unwrap_or_default(),
+            config.replica_patience,
+        );
+        let deployment = Arc::new(deployment);
+        let settings = ProxySettings {
+            listen: serve.listen.clone(),
+            tls: server_config(&serve.tls)?,
+            may_expose: serve.allow_public || serve.tls.ca.is_some(),
+            announced_host: serve.announce_host.clone(),
+            threads: serve.threads,
+        };
+        ensure!(
+            settings.tls.is_none() || matches!(serve.listen, Endpoint::Tcp { .. }),
+            "TLS needs a TCP listener"
+        );
+        let proxy = Proxy::start(settings, deployment.clone(), listeners.clone())?;
+        let manager = Manager::new(
+            Store::new(&config.state_dir),
+            deployment,
+            Runner::Sidecar,
+            config.protect.clone(),
+        );
+        let admin = match admin {
+            Endpoint::Tcp { host, port }
+                if host.parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified()) =>
+            {
+                Endpoint::tcp(&Ipv4Addr::LOCALHOST.to_string(), *port)
+            }
+            reachable => reachable.clone(),
+        };
+        let (pid, listen, protect) =
+            (std::process::id(), proxy.address().clone(), config.protect.clone());
+        Ok(Self {
+            flags,
+            config,
+            presence: Presence { pid, listen, admin, upstream, protect },
+            proxy,
+            manager,
+        })
+    }
+
+    /// A full disk costs commands their way in, but does not keep clients from theirs.
+    fn announce(&self) {
+        if let Err(error) = self.presence.announce(&self.config.state_dir) {
+            warn!(
+                "commands will not find this sidecar: cannot write to {}: {error}",
+                self.config.state_dir.display()
+            );
+        }
+    }
+
+    fn reload(&mut self) {
+        let new = match Config::load(&self.flags) {
+            Ok(new) => new,
+            Err(error) => return warn!("the old settings stay in force: {error:#}"),
+        };
+        let old = &mut self.config;
+        if (&new.serve, &new.upstream, &new.login, &new.state_dir)
+            != (&old.serve, &old.upstream, &old.login, &old.state_dir)
+        {
+            warn!(
+                "addresses, credentials and the other start-up settings change only with a restart or --takeover"
+            );
+        }
+        let deployment = self.manager.deployment();
+        deployment.set_target(new.target.unwrap_or_default());
+        deployment.set_replica_patience(new.replica_patience);
+        if new.protect != self.presence.protect {
+            self.presence.protect = new.protect.clone();
+            self.manager.set_protect(new.protect);
+            self.announce();
+        }
+        info!("settings reloaded");
+    }
+
+    fn stop(&self, events: &mpsc::Receiver<Event>) {
+        info!("stopping");
+        let deadline = Instant::now() + self.config.serve.drain_timeout;
+        self.proxy.drain();
+        self.manager.suspend_all();
+        while !self.proxy.is_drained() {
+            if Instant::now() >= deadline || events.recv_timeout(DRAIN_POLL) == Ok(Event::Stop) {
+                return warn!(
+                    "closing {} connections that were still in use",
+                    self.proxy.connections().0
+                );
+            }
+        }
+    }
+}

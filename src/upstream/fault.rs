@@ -1,0 +1,133 @@
+//! What can go wrong with a command, sorted by what to do about it.
+
+use redis::{RedisError, ServerError};
+
+use crate::keys::printable;
+
+/// Errors that pass without anyone's doing.
+const PASSING: [&str; 8] = [
+    "BUSY",
+    "NOREPLICAS",
+    "MISCONF",
+    "CLUSTERDOWN",
+    "OOM",
+    "UNBLOCKED",
+    "THROTTLED",
+    "NOGOODSLAVE",
+];
+/// Errors that pass too, but meanwhile the data may be replaced.
+const REPLACING: [&str; 4] = ["LOADING", "READONLY", "MASTERDOWN", "REDIRECT"];
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    /// The connection failed. A command in flight may or may not have run.
+    #[error("{0}")]
+    Lost(String),
+    /// No reply in time. The command may still run.
+    #[error("the server did not answer in time")]
+    Silent,
+    #[error(
+        "the server needs a password: put it in the URL, SLACKTIDE_PASSWORD or --password-file"
+    )]
+    NeedsPassword,
+    /// The password, certificate or db is wrong. Trying again cannot help.
+    #[error("{0}")]
+    Rejected(String),
+    #[error("{0}")]
+    Passing(String),
+    #[error("{0}")]
+    Replacing(String),
+    /// This user or this server lacks the command.
+    #[error("{0}")]
+    Forbidden(String),
+    /// This user may not touch one of the keys.
+    #[error("{0}")]
+    KeyForbidden(String),
+    #[error("the keys are in different slots")]
+    CrossSlot,
+    #[error("the slot has moved or is moving")]
+    Moved,
+    #[error("the script is not loaded")]
+    NoScript,
+    #[error("{0}")]
+    Other(String),
+}
+
+impl Fault {
+    pub fn unexpected(command: &str) -> Self {
+        Self::Other(format!("the server's reply to {command} has an unexpected form"))
+    }
+
+    fn from_reply(code: &str, details: &str) -> Self {
+        let text = printable(format!("{code} {details}").trim_end());
+        let says = |phrase| details.contains(phrase);
+        match code {
+            "NOAUTH" => Self::NeedsPassword,
+            "DENIED" => Self::Rejected(text),
+            "NOPERM" if says("to access") => Self::KeyForbidden(text),
+            "NOPERM" => Self::Forbidden(text),
+            // The rest of the message repeats the arguments.
+            "ERR" if says("unknown command") => {
+                Self::Forbidden(text.split(", with args").next().unwrap_or_default().into())
+            }
+            "ERR" if says("nknown subcommand") => Self::Forbidden(text),
+            "ERR" if says("max number of clients") => Self::Passing(text),
+            "CROSSSLOT" => Self::CrossSlot,
+            "MOVED" | "ASK" | "TRYAGAIN" => Self::Moved,
+            "NOSCRIPT" => Self::NoScript,
+            _ if PASSING.contains(&code) => Self::Passing(text),
+            _ if REPLACING.contains(&code) => Self::Replacing(text),
+            _ => Self::Other(text),
+        }
+    }
+}
+
+impl From<&ServerError> for Fault {
+    fn from(error: &ServerError) -> Self {
+        Self::from_reply(error.code(), error.details().unwrap_or_default())
+    }
+}
+
+impl From<RedisError> for Fault {
+    fn from(error: RedisError) -> Self {
+        let text = printable(&error.to_string());
+        // The crate keeps rustls's errors only as text.
+        if text.contains("invalid peer certificate") {
+            Self::Rejected(format!("the server's certificate is not accepted: {text}"))
+        } else if text.contains("received fatal alert") {
+            Self::Rejected(format!(
+                "the server refuses our client certificate, or needs one: {text}"
+            ))
+        } else if error.is_timeout() {
+            Self::Silent
+        } else {
+            Self::Lost(text)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_forbidden_key_is_told_from_a_forbidden_command_in_every_wording() {
+        for details in [
+            "this user has no permissions to access one of the keys used as arguments",
+            "No permissions to access a key",
+            "User ops has no permissions to access the 'k' key",
+        ] {
+            assert!(matches!(Fault::from_reply("NOPERM", details), Fault::KeyForbidden(_)));
+        }
+        let command =
+            Fault::from_reply("NOPERM", "User ops has no permissions to run the 'eval' command");
+        assert!(matches!(command, Fault::Forbidden(_)));
+    }
+
+    #[test]
+    fn an_unknown_command_does_not_echo_its_arguments() {
+        let fault =
+            Fault::from_reply("ERR", "unknown command 'AUTH', with args beginning with: 'pw'");
+        assert_eq!(fault.to_string(), "ERR unknown command 'AUTH'");
+    }
+}

@@ -1,0 +1,47 @@
+//! The text of an INFO reply.
+
+use std::str::FromStr;
+
+/// Empty where INFO is forbidden.
+#[derive(Debug, Default, Clone)]
+pub struct Info(String);
+
+impl From<String> for Info {
+    fn from(text: String) -> Self {
+        Self(text)
+    }
+}
+
+impl Info {
+    fn fields(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.lines().filter_map(|line| line.split_once(':'))
+    }
+
+    pub fn text(&self, name: &str) -> Option<&str> {
+        self.fields().find(|(field, _)| *field == name).map(|(_, value)| value)
+    }
+
+    pub fn number<T: FromStr>(&self, name: &str) -> Option<T> {
+        self.text(name)?.parse().ok()
+    }
+
+    pub fn is(&self, name: &str, value: &str) -> bool {
+        self.text(name) == Some(value)
+    }
+
+    /// Fields such as `db0:keys=1,expires=0`, each with its number.
+    pub fn numbered(&self, stem: &str) -> impl Iterator<Item = (u32, Self)> {
+        self.fields().filter_map(move |(field, value)| {
+            let number = field.strip_prefix(stem)?.parse().ok()?;
+            Some((number, Self(value.replace(',', "\n").replace('=', ":"))))
+        })
+    }
+
+    /// The partition ids under `INFO ROUTE`, which GeminiDB indents.
+    pub fn partitions(&self) -> usize {
+        let ids = self.0.lines().skip_while(|line| line.trim() != "# Route").skip(1);
+        let ids = ids.take_while(|line| !line.starts_with('#'));
+        let ids = ids.filter(|line| line.starts_with([' ', '\t'])).flat_map(str::split_whitespace);
+        ids.filter(|id| id.len() == 16).collect::<std::collections::BTreeSet<_>>().len()
+    }
+}

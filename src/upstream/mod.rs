@@ -1,0 +1,22 @@
+//! The servers behind slacktide: how to reach them, what they are, and how they are doing.
+
+mod address;
+mod deployment;
+mod fault;
+mod info;
+mod link;
+mod node;
+mod pressure;
+mod slots;
+mod tls;
+mod topology;
+
+pub use address::{Address, Endpoint, Secret};
+pub use deployment::Deployment;
+pub use fault::Fault;
+pub use info::Info;
+pub use link::{Access, Dialer, Link, pack};
+pub use node::{InUse, Node, Reading};
+pub use slots::Slots;
+pub use tls::{TlsFiles, server_config};
+pub use topology::{Member, Role, Topology};

@@ -1,0 +1,244 @@
+//! One server's controller: a thread that probes it and a thread that runs the law.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock, Weak};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::pressure::Pressure;
+use super::{Dialer, Endpoint, Fault, Link};
+use crate::control::{Hold, Law, Sensor, Target, Throttle, Window};
+use crate::units::milliseconds;
+
+const BUSY_TICK: Duration = Duration::from_millis(20);
+const IDLE_TICK: Duration = Duration::from_millis(250);
+/// Mean gaps between probes: as the only signal, beside enough client traffic, and with no job.
+const DENSE_PROBES: Duration = Duration::from_millis(2);
+const SPARSE_PROBES: Duration = Duration::from_millis(25);
+const IDLE_PROBES: Duration = Duration::from_millis(250);
+const ENOUGH_SAMPLES_PER_SECOND: u64 = 1000;
+const RECONNECT_AFTER: Duration = Duration::from_millis(200);
+
+/// How a server is doing. Latencies are of the last whole second.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Reading {
+    pub server: Endpoint,
+    /// Why the probe fails, if it does.
+    pub error: Option<String>,
+    pub client_samples: u64,
+    pub client_p99_ms: Option<f64>,
+    pub probe_p99_ms: Option<f64>,
+    pub baseline_p99_ms: Option<f64>,
+    pub target_ms: f64,
+    pub slice_ms: f64,
+    /// The part of the server's time that jobs may take, and the part that they took.
+    pub share: f64,
+    pub used_share: f64,
+    pub depth: usize,
+    pub hold: Option<Hold>,
+}
+
+#[derive(Debug, Default)]
+struct LastSecond {
+    client_samples: u64,
+    client_p99: Option<Duration>,
+    probe_p99: Option<Duration>,
+    used_share: f64,
+}
+
+pub struct Node {
+    endpoint: Endpoint,
+    sensor: Arc<Sensor>,
+    throttle: Throttle,
+    law: Mutex<Law>,
+    pressure: Mutex<Pressure>,
+    last_second: Mutex<LastSecond>,
+    probe_error: Mutex<Option<Fault>>,
+    users: AtomicUsize,
+    threads: OnceLock<[Thread; 2]>,
+}
+
+/// While one of these lives, the node is watched closely.
+pub struct InUse(Arc<Node>);
+
+impl Node {
+    pub(super) fn start(dialer: Arc<Dialer>, endpoint: Endpoint, target: Target) -> Arc<Self> {
+        let (sensor, law) = (Arc::new(Sensor::default()), Law::new(target, Instant::now()));
+        let node = Arc::new(Self {
+            endpoint,
+            throttle: Throttle::new(law.allowance(), sensor.clone()),
+            sensor,
+            law: Mutex::new(law),
+            pressure: Mutex::default(),
+            last_second: Mutex::default(),
+            probe_error: Mutex::default(),
+            users: AtomicUsize::new(0),
+            threads: OnceLock::new(),
+        });
+        let (governed, probed) = (Arc::downgrade(&node), Arc::downgrade(&node));
+        let threads = [
+            thread::spawn(move || govern(&governed)),
+            thread::spawn(move || probe(&probed, &dialer)),
+        ];
+        node.threads.get_or_init(|| threads.map(|handle| handle.thread().clone()));
+        node
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    pub fn sensor(&self) -> &Arc<Sensor> {
+        &self.sensor
+    }
+
+    pub fn throttle(&self) -> &Throttle {
+        &self.throttle
+    }
+
+    pub fn begin_use(self: Arc<Self>) -> InUse {
+        if self.users.fetch_add(1, Relaxed) == 0 {
+            self.threads.get().into_iter().flatten().for_each(Thread::unpark);
+        }
+        InUse(self)
+    }
+
+    pub(super) fn is_in_use(&self) -> bool {
+        self.users.load(Relaxed) > 0
+    }
+
+    pub(super) fn set_target(&self, target: Target) {
+        let mut law = self.law.lock();
+        law.set_target(target);
+        self.throttle.allow(law.allowance());
+    }
+
+    /// Books a write of `bytes`, or says why it must wait. Looks at the server through `link`.
+    pub fn book_write(
+        &self,
+        link: &mut Link,
+        bytes: u64,
+        patience: Duration,
+    ) -> Result<Option<Hold>, Fault> {
+        let mut pressure = self.pressure.lock();
+        if pressure.needs_a_look(Instant::now()) {
+            let info = link.info(&["replication", "memory"])?;
+            let mut limits: Option<(String, String)> = None;
+            if info.numbered("slave").next().is_some() {
+                limits = link.call_if_allowed(&["CONFIG", "GET", "client-output-buffer-limit"])?;
+            }
+            pressure.observe(&info, &limits.unwrap_or_default().1, patience, Instant::now());
+        }
+        Ok(pressure.spend(bytes))
+    }
+
+    /// A server that asks the probe for a password is there for clients who have one.
+    pub fn is_reachable(&self) -> bool {
+        matches!(*self.probe_error.lock(), None | Some(Fault::NeedsPassword))
+    }
+
+    pub fn reading(&self) -> Reading {
+        let baseline_p99 = self.law.lock().baseline_p99();
+        let (allowance, last) = (self.throttle.allowance(), self.last_second.lock());
+        Reading {
+            server: self.endpoint.clone(),
+            error: self.probe_error.lock().as_ref().map(Fault::to_string),
+            client_samples: last.client_samples,
+            client_p99_ms: last.client_p99.map(milliseconds),
+            probe_p99_ms: last.probe_p99.map(milliseconds),
+            baseline_p99_ms: baseline_p99.map(milliseconds),
+            target_ms: milliseconds(allowance.target),
+            slice_ms: milliseconds(allowance.slice),
+            share: allowance.share,
+            used_share: last.used_share,
+            depth: allowance.depth(),
+            hold: allowance.hold.filter(|_| self.is_in_use()),
+        }
+    }
+
+    fn mean_probe_gap(&self) -> Duration {
+        if !self.is_in_use() {
+            IDLE_PROBES
+        } else if self.last_second.lock().client_samples >= ENOUGH_SAMPLES_PER_SECOND {
+            SPARSE_PROBES
+        } else {
+            DENSE_PROBES
+        }
+    }
+}
+
+impl std::ops::Deref for InUse {
+    type Target = Node;
+
+    fn deref(&self) -> &Node {
+        &self.0
+    }
+}
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        self.0.users.fetch_sub(1, Relaxed);
+    }
+}
+
+fn govern(node: &Weak<Node>) {
+    let (mut window, mut second) = (Window::default(), Window::default());
+    let (mut second_began, mut busy_before) = (Instant::now(), Duration::ZERO);
+    while let Some(node) = node.upgrade() {
+        thread::park_timeout(if node.is_in_use() { BUSY_TICK } else { IDLE_TICK });
+        window.clear();
+        node.sensor.swap(&mut window);
+        let (demand, now) = (node.throttle.take_demand(), Instant::now());
+        let mut law = node.law.lock();
+        law.observe(&window, demand, now);
+        node.throttle.allow(law.allowance());
+        drop(law);
+
+        second.add(&window);
+        if now - second_began >= Duration::from_secs(1) {
+            let busy = node.throttle.busy();
+            *node.last_second.lock() = LastSecond {
+                client_samples: second.clients.count(),
+                client_p99: second.clients.p99(),
+                probe_p99: second.probes.p99(),
+                used_share: (busy - busy_before).div_duration_f64(now - second_began).min(1.0),
+            };
+            second.clear();
+            (second_began, busy_before) = (now, busy);
+        }
+    }
+}
+
+/// Probes come at random times, as a client's requests do, so they cannot fall in step with slices.
+fn probe(node: &Weak<Node>, dialer: &Dialer) {
+    let mut link = None;
+    let mut words: &[&str] = &["PING"];
+    while let Some(node) = node.upgrade() {
+        let mut attempt = || {
+            let mut open =
+                link.take().map_or_else(|| dialer.connect(&node.endpoint, 0, "probe"), Ok)?;
+            let sent = Instant::now();
+            let outcome = open.call::<redis::Value>(words);
+            match outcome {
+                Err(Fault::Lost(_) | Fault::Silent | Fault::Rejected(_) | Fault::NeedsPassword) => {
+                    return outcome.map(drop);
+                }
+                // The least ACL has no PING.
+                Err(Fault::Forbidden(_)) => words = &["SCAN", "0", "MATCH", "", "COUNT", "1"],
+                _ => {}
+            }
+            node.sensor.record_probe(sent.elapsed());
+            link = Some(open);
+            Ok(())
+        };
+        let failure = attempt().err();
+        let gap = node.mean_probe_gap().mul_f64(2.0 * fastrand::f64());
+        let pause = if failure.is_some() { RECONNECT_AFTER } else { gap };
+        *node.probe_error.lock() = failure;
+        drop(node);
+        thread::park_timeout(pause);
+    }
+}
