@@ -7,10 +7,14 @@
 //! | `units`, `files` | Quantities as text; private and atomic files |
 //! | [`keys`] | Names, globs, selections and key lists |
 //! | [`resp`] | Framing, and pairing of requests with replies |
+//! | [`sample`] | Prefix groups, estimates and findings |
 //! | [`control`] | Latency windows, the control law, pacing |
 //! | [`upstream`] | Connections, topology, and a controller for each server |
+//! | [`usage`] | Which selected keys clients still use |
+//! | [`backup`] | The backup file |
 //! | [`proxy`] | Listeners and the relay |
 //! | [`jobs`] | The engine, its sources and actions, and job state |
+//! | [`policy`] | Jobs that start on a schedule, or when memory runs short |
 //! | [`config`] | Flags, variables and the file, merged |
 //! | [`admin`] | The HTTP API and its client |
 //! | [`sidecar`] | `serve`: start, reload, hand over, stop |
@@ -20,6 +24,7 @@
 //! The command line and the HTTP API are the stable interfaces. This library is not.
 
 pub mod admin;
+pub mod backup;
 pub mod cli;
 pub mod config;
 pub mod control;
@@ -27,10 +32,13 @@ pub mod demo;
 mod files;
 pub mod jobs;
 pub mod keys;
+pub mod policy;
 pub mod proxy;
 pub mod resp;
+pub mod sample;
 pub mod sidecar;
 #[cfg(test)]
 mod testing;
 pub mod units;
 pub mod upstream;
+pub mod usage;

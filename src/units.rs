@@ -79,6 +79,34 @@ impl fmt::Display for Percent {
     }
 }
 
+/// A number of bytes: `1300`, `50kB`, `1MiB`. Unlike `ByteSize`, it is written without rounding.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "bytesize::ByteSize")]
+pub struct Size(pub u64);
+
+impl From<bytesize::ByteSize> for Size {
+    fn from(size: bytesize::ByteSize) -> Self {
+        Self(size.0)
+    }
+}
+
+impl FromStr for Size {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse::<bytesize::ByteSize>().map(Self::from)
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let units = [(1_000_000, "MB"), (1000, "kB")];
+        let (size, unit) =
+            units.into_iter().find(|(size, _)| self.0.is_multiple_of(*size)).unwrap_or((1, "B"));
+        write!(out, "{}{unit}", self.0 / size)
+    }
+}
+
 /// Lets serde use a type's `FromStr` and `Display`, through `try_from` and `into`.
 macro_rules! serde_as_text {
     ($($name:ty),+) => {$(
@@ -104,6 +132,16 @@ serde_as_text!(Span, Percent);
 /// `1,204`
 pub fn count(number: u64) -> String {
     number.to_formatted_string(&Locale::en)
+}
+
+/// Three digits at most: `950`, `1.20k`, `498M`.
+pub fn short_count(number: u64) -> String {
+    let fitting = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")]
+        .into_iter()
+        .find(|(size, _)| number as f64 >= 0.9995 * size);
+    let Some((size, unit)) = fitting else { return number.to_string() };
+    let value = number as f64 / size;
+    format!("{value:.*}{unit}", usize::from(value < 9.995) + usize::from(value < 99.95))
 }
 
 /// `1 key`, `1,204 keys`

@@ -6,21 +6,27 @@ use std::time::Duration;
 use axum::extract::rejection::JsonRejection;
 use axum::extract::{DefaultBodyLimit, Path, Query, State};
 use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post, put};
 use axum::{Json, Router, middleware};
 use serde::{Deserialize, Serialize};
 
-use super::{Status, access};
+use super::presence::random_token;
+use super::view::View;
+use super::{Status, access, metrics, page};
 use crate::control::Target;
 use crate::jobs::{JobError, JobId, Manager, Report, Spec, Stop};
 use crate::proxy::{ClientInfo, Proxy};
+use crate::upstream::{Endpoint, Tuning};
 
 const LARGEST_REQUEST: usize = 1 << 20;
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 pub struct Api {
     pub(super) token: String,
+    pub(super) page_key: String,
+    address: Endpoint,
     pub(super) proxy: Arc<Proxy>,
     pub(super) manager: Arc<Manager>,
 }
@@ -42,24 +48,31 @@ type Reply<T> = Result<Json<T>, Problem>;
 type Shared = State<Arc<Api>>;
 
 impl Api {
+    /// `address` is the one that the API listens on.
     pub fn new(
         token: String,
+        address: Endpoint,
         proxy: Arc<Proxy>,
         manager: Arc<Manager>,
     ) -> anyhow::Result<Arc<Self>> {
-        Ok(Arc::new(Self { token, proxy, manager }))
+        Ok(Arc::new(Self { token, page_key: random_token()?, address, proxy, manager }))
     }
 
-    fn status(&self) -> Status {
+    pub(super) fn is_on_loopback(&self) -> bool {
+        !self.address.is_public()
+    }
+
+    pub(super) fn status(&self) -> Status {
         let deployment = self.manager.deployment();
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             upstream: deployment.dialer().access().address.to_string(),
             listen: self.proxy.address().clone(),
             node_listeners: self.proxy.node_doors(),
-            connections: self.proxy.connections().0,
+            page: format!("http://{}/?key={}", self.address.reachable(), self.page_key),
+            connections: self.proxy.traffic().open,
             is_stopping: self.proxy.is_draining(),
-            target: deployment.target(),
+            target: deployment.tuning().target,
             servers: deployment.readings(),
             jobs: self.manager.running(),
         }
@@ -76,6 +89,11 @@ impl Api {
 
 pub fn router(api: Arc<Api>) -> Router {
     let guarded = Router::new()
+        .route("/", get(live_page))
+        .route(
+            "/v1/view",
+            get(async |State(api): Shared| blocking(move || Ok(View::of(&api))).await),
+        )
         .route("/v1/status", get(status))
         .route("/v1/target", put(set_target))
         .route("/v1/clients", get(clients))
@@ -87,9 +105,20 @@ pub fn router(api: Arc<Api>) -> Router {
     Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
+        .route(
+            "/metrics",
+            get(async |State(api): Shared| {
+                ([(CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::render(api))
+            }),
+        )
         .merge(guarded)
+        .layer(middleware::from_fn_with_state(api.clone(), access::refuse_foreign_names))
         .layer(DefaultBodyLimit::max(LARGEST_REQUEST))
         .with_state(api)
+}
+
+async fn live_page() -> Result<impl IntoResponse, Problem> {
+    Ok(page::render(&random_token().map_err(JobError::Failed)?))
 }
 
 async fn ready(State(api): Shared) -> (StatusCode, &'static str) {
@@ -110,7 +139,8 @@ async fn set_target(
     State(api): Shared,
     body: Result<Json<NewTarget>, JsonRejection>,
 ) -> Reply<Status> {
-    api.manager.deployment().set_target(body?.target);
+    let deployment = api.manager.deployment();
+    deployment.tune(Tuning { target: body?.target, ..deployment.tuning() });
     Ok(Json(api.status()))
 }
 
@@ -124,7 +154,7 @@ async fn jobs(State(api): Shared) -> Reply<Vec<Report>> {
 
 async fn submit(State(api): Shared, body: Result<Json<Spec>, JsonRejection>) -> Reply<Report> {
     let Json(spec) = body?;
-    blocking(move || api.check_not_stopping().and_then(|()| api.manager.submit(spec))).await
+    blocking(move || api.check_not_stopping().and_then(|()| api.manager.submit(spec, None))).await
 }
 
 #[derive(Deserialize)]

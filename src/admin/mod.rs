@@ -3,8 +3,11 @@
 mod access;
 mod api;
 mod client;
+mod metrics;
+mod page;
 mod presence;
 mod status;
+mod view;
 
 pub use api::{Api, router};
 pub use client::{CallError, Client};

@@ -13,6 +13,8 @@ pub struct Status {
     pub listen: Endpoint,
     /// Each cluster node, with the listener that leads to it.
     pub node_listeners: Vec<(Endpoint, Endpoint)>,
+    /// A link to the live page that signs in, until the sidecar stops.
+    pub page: String,
     pub connections: u64,
     pub is_stopping: bool,
     pub target: Target,

@@ -8,6 +8,7 @@ use crate::config::{PlaceFlags, ServeFlags, UpstreamFlags};
 use crate::control::Target;
 use crate::jobs::{Expiry, JobId, Limits};
 use crate::keys::Selection;
+use crate::sample::SampleOptions;
 
 /// Deletes, expires and samples Redis and Valkey keys in the server's spare time, keeping clients
 /// under a latency target.
@@ -35,6 +36,12 @@ pub(super) enum Command {
     },
     /// Delete keys. A dry run without --execute
     Purge {
+        /// Copy every key into this new file before it is deleted, for `restore`
+        #[arg(long, value_name = "FILE")]
+        backup: Option<PathBuf>,
+        /// Keys that take more memory are left in place, since copying them would stall the server [default: 1MB]
+        #[arg(long, value_name = "SIZE", requires = "backup")]
+        backup_max_size: Option<crate::units::Size>,
         #[command(flatten)]
         change: ChangeFlags,
         #[command(flatten)]
@@ -46,6 +53,22 @@ pub(super) enum Command {
         change: ChangeFlags,
         #[command(flatten)]
         expiry: Expiry,
+        #[command(flatten)]
+        job: JobFlags,
+    },
+    /// Estimate what is in the keyspace, by prefix, size, type, TTL and idle time
+    Sample {
+        #[command(flatten)]
+        options: SampleOptions,
+        #[command(flatten)]
+        job: JobFlags,
+    },
+    /// Bring keys back from a purge's backup. A dry run without --execute
+    Restore {
+        #[command(flatten)]
+        restore: crate::jobs::Restore,
+        #[command(flatten)]
+        change: ChangeFlags,
         #[command(flatten)]
         job: JobFlags,
     },

@@ -9,7 +9,7 @@ use super::failure::Outcome;
 use crate::admin::{CallError, Client, Presence};
 use crate::config::Config;
 use crate::control::Target;
-use crate::jobs::{JobId, Manager, Report, Runner, Stop, Store};
+use crate::jobs::{Host, JobId, Manager, Report, Stop, Store};
 use crate::upstream::{Access, Deployment, Dialer};
 
 pub(super) enum Backend {
@@ -34,13 +34,14 @@ pub(super) fn sidecar(config: &Config) -> Outcome<Client> {
 pub(super) fn own_manager(
     config: &Config,
     access: Access,
-    target: Target,
+    usual_target: Target,
 ) -> Outcome<Arc<Manager>> {
-    let mut protect = config.protect.clone();
-    protect
+    let mut rules = config.rules.clone();
+    rules
+        .protect
         .extend(Presence::find(&config.state_dir).into_iter().flat_map(|sidecar| sidecar.protect));
-    let deployment = Deployment::new(Dialer::new(access)?, target, config.replica_patience);
-    Ok(Manager::new(Store::new(&config.state_dir), Arc::new(deployment), Runner::Command, protect))
+    let deployment = Deployment::new(Dialer::new(access)?, config.tuning(usual_target));
+    Ok(Manager::new(Store::new(&config.state_dir), Arc::new(deployment), Host::Command, rules))
 }
 
 impl Backend {

@@ -45,14 +45,28 @@ pub(super) fn run(Arguments { command, place }: Arguments, typed: Typed) -> Outc
                 if takeover { Start::Takeover } else { Start::Fresh },
             )?;
         }
-        Command::Purge { change: how, job } => {
+        Command::Purge { backup, backup_max_size, change: how, job } => {
             let (spec, attach) = change(Task::Purge, how, job);
-            return JobContext::new(flags, attach, typed)?.submit(spec);
+            return JobContext::new(flags, attach, typed)?.submit(Spec {
+                backup,
+                backup_max_size,
+                ..spec
+            });
+        }
+        Command::Restore { restore, change: how, job } => {
+            let (spec, attach) = change(Task::Restore, how, job);
+            return JobContext::new(flags, attach, typed)?
+                .submit(Spec { restore: Some(restore), ..spec });
         }
         Command::Expire { change: how, expiry, job } => {
             let (spec, attach) = change(Task::Expire, how, job);
             return JobContext::new(flags, attach, typed)?
                 .submit(Spec { expire: Some(expiry), ..spec });
+        }
+        Command::Sample { options, job } => {
+            let spec =
+                Spec { sample: Some(options), ..Spec::new(Task::Sample, job.select, job.limits) };
+            return JobContext::new(flags, job.attach, typed)?.submit(spec);
         }
         Command::Resume { id, attach } => return JobContext::new(flags, attach, typed)?.resume(id),
         Command::Watch(job) => return JobContext::observer(&flags, job.format)?.watch(job.id),

@@ -73,12 +73,12 @@ impl JobContext {
     }
 
     pub(super) fn submit(&self, mut spec: Spec) -> Outcome {
-        spec.check().map_err(Failure::Usage)?;
+        spec.complete_and_check().map_err(Failure::Usage)?;
         let hints = self.hints(Some(&spec));
         let client = self.sidecar()?;
         let spool = self.settle_paths(&mut spec)?;
         // Both `protect` lists hold, if the command was given a file of its own.
-        spec.protect = self.config.protect.clone();
+        spec.protect = self.config.rules.protect.clone();
         if let Some(client) = client {
             let interruption = Interruption::by(&[SIGINT, SIGTERM])?;
             let report = client.submit(&spec)?;
@@ -94,14 +94,14 @@ impl JobContext {
         let manager = own_manager(
             &self.config,
             self.config.access().ok_or_else(absent)?,
-            self.config.target.unwrap_or_default(),
+            crate::control::Target::Auto,
         )?;
         if self.detach {
             let id = manager.prepare(spec)?.id;
             return self.resume_in_background(id, manager.deployment().dialer().access());
         }
         self.run_here(manager, &hints, |manager| {
-            let report = manager.submit(spec)?;
+            let report = manager.submit(spec, None)?;
             drop(spool);
             Ok(report)
         })
@@ -122,8 +122,7 @@ impl JobContext {
         if self.detach {
             return self.resume_in_background(id, &access);
         }
-        let manager =
-            own_manager(&self.config, access, self.config.target.unwrap_or(record.target))?;
+        let manager = own_manager(&self.config, access, record.target)?;
         self.run_here(manager, &hints, |manager| Ok(manager.resume(id)?))
     }
 
@@ -235,7 +234,9 @@ impl JobContext {
 
     /// Makes paths mean the same to the sidecar. A list from a pipe is kept in the returned file.
     fn settle_paths(&self, spec: &mut Spec) -> Outcome<Option<NamedTempFile>> {
-        spec.log = spec.log.take().map(std::path::absolute).transpose()?;
+        for path in spec.paths() {
+            *path = std::path::absolute(&path)?;
+        }
         let Some(list) = &mut spec.select.keys_from else { return Ok(None) };
         let unreadable = |list: &Path| format!("cannot read the key list {}", list.display());
         let mut input: Box<dyn std::io::Read> = if list == Path::new("-") {

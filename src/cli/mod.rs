@@ -9,6 +9,7 @@ mod follow;
 mod job_commands;
 mod output;
 mod progress;
+mod sample;
 mod status;
 mod summary;
 

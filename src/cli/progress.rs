@@ -68,6 +68,10 @@ fn lines(report: &Report) -> Vec<String> {
     facts.push(format!("{}/s", count(report.rate as u64)));
     facts.extend(report.eta_seconds.map(|eta| format!("ETA {}", roughly(eta))));
     let mut lines = vec![facts.join(", ")];
+    lines.extend(
+        report.forecast.as_ref().map(super::summary::forecast).filter(|line| !line.is_empty()),
+    );
+    lines.extend(report.live_use.iter().filter(|seen| seen.uses > 0).map(crate::jobs::plainly));
     match &report.shards[..] {
         [] | [_] => lines.extend(report.shards.iter().filter_map(latency_against_target)),
         shards => lines.extend(shards.iter().take(MOST_SHARD_LINES).map(shard_line)),

@@ -16,6 +16,7 @@ pub(super) fn overview(status: &Status) -> String {
             status.version, status.listen, status.upstream
         ),
         format!("{} client connections, target {}", count(status.connections), status.target),
+        format!("Live page: {}", status.page),
     ];
     lines
         .extend(status.node_listeners.iter().map(|(node, door)| format!("{door} leads to {node}")));

@@ -1,7 +1,9 @@
 //! What a job that has stopped says to a person.
 
-use crate::jobs::{Report, State};
-use crate::units::{count, keys, roughly};
+use super::sample::with_range;
+use crate::jobs::{Forecast, Report, State, Task, plainly};
+use crate::units::{bytes, count, keys, roughly};
+use crate::usage::LiveUse;
 
 /// Flags that a suggested command needs, each after a space.
 #[derive(Debug, Default)]
@@ -15,7 +17,11 @@ pub(super) struct Hints {
 pub(super) fn summary(report: &Report, hints: &Hints) -> String {
     let Some(task) = report.task else { return format!("Job {} {}.", report.id, report.state) };
     let (scanned, time) = (keys(report.scanned), roughly(report.seconds));
-    let mut lines = vec![if report.dry_run {
+    let mut lines = vec![if let Some(sample) = &report.sample {
+        super::sample::render(sample, report.seconds, hints)
+    } else if task == Task::Sample {
+        format!("Sample {} {}.", report.id, report.state)
+    } else if report.dry_run {
         let matched = count(report.matched);
         format!(
             "Dry run {} {}: {matched} of {scanned} match, in {time}. Nothing was changed.",
@@ -31,11 +37,13 @@ pub(super) fn summary(report: &Report, hints: &Hints) -> String {
         )
     }];
     lines.extend(remarks(report));
-    if report.dry_run && report.matched > 0 {
+    let would_change = report.dry_run && report.matched > 0 && task != Task::Sample;
+    if would_change {
+        lines.extend(report.forecast.as_ref().map(forecast));
         lines.push("For example:".into());
         lines.extend(report.examples.iter().map(|name| format!("  {name}")));
     }
-    if report.dry_run && report.matched > 0 && report.state != State::Failed {
+    if would_change && report.state != State::Failed {
         let command = hints.command.as_ref().unwrap_or(&report.command);
         lines.push(format!(
             "To do it:\n  slacktide {command}{}{} --execute",
@@ -45,15 +53,52 @@ pub(super) fn summary(report: &Report, hints: &Hints) -> String {
     lines.join("\n")
 }
 
+pub(super) fn forecast(forecast: &Forecast) -> String {
+    let size = forecast.bytes.map(|size| format!("They take {}. ", with_range(size, bytes)));
+    let time = forecast
+        .seconds
+        .map(|seconds| format!("The real run should take roughly {}.", roughly(seconds)));
+    size.into_iter().chain(time).collect()
+}
+
+fn live_use(seen: &LiveUse) -> Vec<String> {
+    let mut lines = vec![match (seen.uses, seen.requests) {
+        (0, 0) => {
+            "No traffic came through the proxy, so nothing is known about use of these keys.".into()
+        }
+        (0, requests) => format!(
+            "No client used a matching key in {} requests over {}.",
+            count(requests),
+            roughly(seen.seconds)
+        ),
+        _ => format!("In use: {}, such as:", plainly(seen)),
+    }];
+    lines.extend(
+        seen.examples
+            .iter()
+            .map(|it| format!("  {} {} from {}", it.command.to_uppercase(), it.key, it.client)),
+    );
+    if seen.requests > 0 {
+        let unmeasured = count(seen.unmeasured_connections);
+        lines.push(format!(
+            "Not seen: clients that go round the proxy, and {unmeasured} unmeasured connections."
+        ));
+    }
+    lines
+}
+
 fn remarks(report: &Report) -> Vec<String> {
+    let verb = if report.task == Some(Task::Sample) { "looked at" } else { "changed" };
     let refusal = format!(
-        "could not be changed, such as {}",
+        "could not be {verb}, such as {}",
         report.first_refusal.as_deref().unwrap_or_default()
     );
     let counted = [
         (report.refused, refusal.as_str()),
         (report.protected, "left alone under `protect`"),
         (report.missing, "already gone"),
+        (report.existing, "already there, and left alone; --replace overwrites"),
+        (report.expired, "expired since the backup"),
         (report.unconfirmed, "probably changed as well: the server's reply was lost"),
     ];
     let counted = counted.into_iter().filter(|(number, _)| *number > 0);
@@ -68,6 +113,7 @@ fn remarks(report: &Report) -> Vec<String> {
             .iter()
             .map(|(db, size)| format!("db {db} holds {}: select it with --db {db}.", keys(*size))),
     );
+    lines.extend(report.live_use.iter().flat_map(live_use));
     lines.extend(report.notes.iter().map(|note| format!("Note: {note}.")));
     lines
 }

@@ -69,6 +69,10 @@ pub struct ServeFlags {
     #[arg(long, env = "SLACKTIDE_ALLOW_PUBLIC", value_name = "BOOL", value_parser = BoolishValueParser::new(),
           num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub allow_public: Option<bool>,
+    /// Serve the admin port on a public address, for a scraper or health checks. It has no TLS
+    #[arg(long, env = "SLACKTIDE_PUBLIC_ADMIN", value_name = "BOOL", value_parser = BoolishValueParser::new(),
+          num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub public_admin: Option<bool>,
     /// The host that cluster clients are sent to [default: the address that they connected to]
     #[arg(long, env = "SLACKTIDE_ANNOUNCE_HOST", value_name = "HOST")]
     pub announce_host: Option<String>,

@@ -12,9 +12,10 @@ use anyhow::{Context, Result, anyhow};
 pub use flags::{Flags, LogFormat, PlaceFlags, ServeFlags, UpstreamFlags};
 
 use crate::control::Target;
-use crate::keys::Glob;
+use crate::jobs::Rules;
+use crate::policy::Policies;
 use crate::units::Span;
-use crate::upstream::{Access, Address, Endpoint, Secret, TlsFiles};
+use crate::upstream::{Access, Address, Endpoint, Secret, TlsFiles, Tuning};
 use file::File;
 
 pub const PASSWORD_VARIABLE: &str = "SLACKTIDE_PASSWORD";
@@ -28,8 +29,10 @@ pub struct Config {
     pub upstream: Option<Address>,
     pub login: Login,
     pub target: Option<Target>,
-    pub protect: Vec<Glob>,
-    pub replica_patience: Duration,
+    max_share: f64,
+    replica_patience: Duration,
+    pub rules: Rules,
+    pub policies: Policies,
     pub serve: Serve,
 }
 
@@ -47,6 +50,7 @@ pub struct Serve {
     pub listen: Endpoint,
     pub admin: Endpoint,
     pub allow_public: bool,
+    pub public_admin: bool,
     pub announce_host: Option<String>,
     pub tls: TlsFiles,
     pub threads: NonZeroUsize,
@@ -57,7 +61,7 @@ pub struct Serve {
 impl Config {
     pub fn load(flags: &Flags) -> Result<Self> {
         let Flags { place, upstream, serve } = flags.clone();
-        let file = place.config.as_deref().map(File::read).transpose()?.unwrap_or_default();
+        let mut file = place.config.as_deref().map(File::read).transpose()?.unwrap_or_default();
         // A file's paths are relative to it, and stored paths must not depend on where we run.
         let folder = place
             .config
@@ -68,6 +72,13 @@ impl Config {
         let path = |flag: Option<PathBuf>, written: Option<PathBuf>| {
             flag.or(written.map(|path| folder.join(path))).map(std::path::absolute).transpose()
         };
+        for policy in file.policy.values_mut() {
+            let mut list = policy.job.select.keys_from.take();
+            for written in policy.job.paths().chain(&mut list) {
+                *written = std::path::absolute(folder.join(&written))?;
+            }
+            policy.job.select.keys_from = list;
+        }
         let user_state =
             || Some(dirs::state_dir().or_else(dirs::data_local_dir)?.join("slacktide"));
         let address = upstream
@@ -96,7 +107,9 @@ impl Config {
                 },
             },
             target: upstream.target.or(file.target),
-            protect: file.protect,
+            max_share: file.max_share.map_or(1.0, |share| share.fraction().max(0.001)),
+            rules: Rules { protect: file.protect, max_rate: file.max_rate },
+            policies: file.policy,
             replica_patience: file.replica_patience.map_or(Duration::from_secs(300), Span::get),
             serve: Serve {
                 listen: serve
@@ -108,6 +121,7 @@ impl Config {
                     .or(file.admin)
                     .unwrap_or_else(|| Endpoint::tcp("127.0.0.1", 6390)),
                 allow_public: serve.allow_public.unwrap_or(file.allow_public),
+                public_admin: serve.public_admin.unwrap_or(file.public_admin),
                 announce_host: serve.announce_host.or(file.announce_host),
                 tls: TlsFiles {
                     ca: path(serve.listen_ca, file.listen_ca)?,
@@ -122,6 +136,15 @@ impl Config {
                 log_format: serve.log_format.or(file.log_format).unwrap_or_default(),
             },
         })
+    }
+
+    /// `usual_target` holds where none is set.
+    pub fn tuning(&self, usual_target: Target) -> Tuning {
+        Tuning {
+            target: self.target.unwrap_or(usual_target),
+            max_share: self.max_share,
+            replica_patience: self.replica_patience,
+        }
     }
 
     pub fn access(&self) -> Option<Access> {

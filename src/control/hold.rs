@@ -11,6 +11,8 @@ use crate::units;
 pub enum Hold {
     /// Learning what latency is like without maintenance.
     Baseline,
+    /// `--if-unused` is watching the clients before the first change.
+    Watching,
     /// Too many requests were late while maintenance ran.
     BackingOff,
     /// Requests are late although maintenance has stopped.
@@ -44,6 +46,27 @@ pub enum Hold {
 }
 
 impl Hold {
+    /// As in JSON.
+    pub const REASONS: [&str; 11] = [
+        "baseline",
+        "watching",
+        "backing_off",
+        "clients_slow",
+        "replica_lag",
+        "replica_syncing",
+        "lazy_free",
+        "no_answer",
+        "unreachable",
+        "topology",
+        "refused",
+    ];
+
+    pub fn reason(&self) -> String {
+        serde_json::to_value(self)
+            .ok()
+            .and_then(|json| Some(json["reason"].as_str()?.into()))
+            .unwrap_or_default()
+    }
     /// Whether a server that answers SCAN may still be in this state.
     pub fn concerns_writes(&self) -> bool {
         matches!(self, Self::Refused { .. })
@@ -54,6 +77,7 @@ impl fmt::Display for Hold {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Baseline => write!(out, "measuring the baseline"),
+            Self::Watching => write!(out, "watching whether clients use these keys"),
             Self::BackingOff => write!(out, "backing off after late requests"),
             Self::ClientsSlow { p99_ms, target_ms } => write!(
                 out,

@@ -18,18 +18,23 @@ use crate::units::{Span, milliseconds, serde_as_text};
 /// What an automatic target adds to the baseline.
 const AUTO_MARGIN: Duration = Duration::from_millis(1);
 /// Where between baseline and target p99 is steered. The rest covers the hop that we cannot see.
-const AIM: f64 = 0.75;
-/// The longest slice, as a part of the room under the target.
-const LONGEST_SLICE: f64 = 0.8;
+const AIM: f64 = 0.72;
+/// The longest slice, as a part of the room under the target. Slices vary, and the clients that
+/// waited for one also queue behind each other.
+const LONGEST_SLICE: f64 = 0.45;
 /// Past this, longer slices gain no throughput on any network and only cost memory.
 const SLICE_CEILING: Duration = Duration::from_millis(10);
 /// `level` is the slice as a part of the longest one. Below `FULL_SHARE`, the share falls with it.
 const LOWEST_LEVEL: f64 = 0.05;
 const FIRST_LEVEL: f64 = 0.3;
 const FULL_SHARE: f64 = 0.25;
-/// Late requests earned per request: half of the 1% that a p99 allows, plus those that come anyway.
-const OWN_LATE_RATE: f64 = 0.005;
+/// Late requests earned per request: part of the 1% that a p99 allows, plus those that come anyway.
+const OWN_LATE_RATE: f64 = 0.006;
 const ALLOWED_LATE_RATE: f64 = 0.01;
+/// Savings of this long absorb the odd stall that is not ours...
+const SAVINGS: Duration = Duration::from_secs(3);
+/// ...but are void once this many windows in a row are over the target.
+const SUSTAINED: u32 = 4;
 /// How long a debt may take to repay. It doubles while lateness comes only with our work.
 const SHORTEST_REST: Duration = Duration::from_millis(100);
 const LONGEST_REST: Duration = Duration::from_secs(20);
@@ -113,8 +118,10 @@ pub struct Law {
     baseline: Baseline,
     phase: Phase,
     level: f64,
+    max_share: f64,
     /// In late requests.
     credit: f64,
+    late_windows: u32,
     samples_per_second: f64,
     rest: Duration,
     started: Instant,
@@ -129,7 +136,9 @@ impl Law {
             baseline: Baseline::new(now),
             phase: Phase::Measuring { until: now },
             level: FIRST_LEVEL,
+            max_share: 1.0,
             credit: f64::INFINITY,
+            late_windows: 0,
             samples_per_second: 0.0,
             rest: SHORTEST_REST,
             started: now,
@@ -138,8 +147,8 @@ impl Law {
         }
     }
 
-    pub fn target(&self) -> Target {
-        self.target
+    pub fn set_max_share(&mut self, max_share: f64) {
+        self.max_share = max_share;
     }
 
     pub fn set_target(&mut self, target: Target) {
@@ -195,7 +204,7 @@ impl Law {
         };
         Allowance {
             slice: longest.mul_f64(self.level),
-            share: (self.level / FULL_SHARE).min(1.0),
+            share: (self.level / FULL_SHARE).min(self.max_share),
             transit: self.baseline.transit(longest),
             target,
             hold,
@@ -234,14 +243,23 @@ impl Law {
         let count = samples.count() as f64;
         let rate = count / length.as_secs_f64().max(1e-3);
         self.samples_per_second += (rate - self.samples_per_second) * 0.2;
-        let earning = (OWN_LATE_RATE + self.foreign_late_rate()).min(ALLOWED_LATE_RATE);
+        // An automatic target is itself an estimate of the p99, which chance alone often passes.
+        let most =
+            if self.target == Target::Auto { 2.0 * ALLOWED_LATE_RATE } else { ALLOWED_LATE_RATE };
+        let earning = (OWN_LATE_RATE + 2.0 * self.foreign_late_rate()).min(most);
         let per_second = self.samples_per_second * earning;
         // With few samples, a second's earnings would not cover one chance outlier.
-        let most_credit = per_second.max(3.0);
+        let most_credit = (per_second * SAVINGS.as_secs_f64()).max(3.0);
         let most_debt = (per_second * self.rest.as_secs_f64()).max(20.0 * earning);
         let late = samples.count_over(self.target_latency()) as f64;
-        self.credit = (self.credit.min(most_credit) + count * earning - late).max(-most_debt);
-        if self.credit >= most_credit {
+        if count > 0.0 {
+            self.late_windows =
+                if late > count * ALLOWED_LATE_RATE { self.late_windows + 1 } else { 0 };
+        }
+        let savings =
+            self.credit.min(if self.late_windows >= SUSTAINED { 0.0 } else { most_credit });
+        self.credit = (savings + count * earning - late).max(-most_debt);
+        if self.credit >= most_credit / 2.0 {
             self.rest = SHORTEST_REST;
         }
     }
@@ -258,7 +276,9 @@ impl Law {
     fn steer(&mut self, samples: &Latencies) {
         let Some(p99) = samples.p99() else { return };
         let target = self.target_latency();
-        let floor = self.baseline_p99().unwrap_or_default().min(target);
+        // A spike in the baseline must not eat the margin.
+        let typical = self.baseline.latencies().quantile(0.5).min(target);
+        let floor = self.baseline.latencies().quantile(0.95).min((typical + target) / 2);
         let aim = floor + (target - floor).mul_f64(AIM);
         let factor = if samples.quantile(0.8) > target {
             0.6

@@ -18,11 +18,12 @@ pub(super) enum Start {
 pub(super) struct Pacer {
     in_flight: usize,
     next_start: Instant,
+    last_finish: Instant,
 }
 
 impl Pacer {
     pub(super) fn new(now: Instant) -> Self {
-        Self { in_flight: 0, next_start: now }
+        Self { in_flight: 0, next_start: now, last_finish: now }
     }
 
     pub(super) fn next_start(&self, allowance: &Allowance, now: Instant) -> Start {
@@ -41,11 +42,20 @@ impl Pacer {
         self.next_start = now + expected.min(MOST_CHARGED).div_f64(allowance.share);
     }
 
-    /// Corrects the booking, now that the slice is known to have taken `busy`.
-    pub(super) fn finish(&mut self, started: Instant, busy: Duration, allowance: &Allowance) {
+    /// Corrects the booking, and gives how long the slice occupied the server: its round trip, less
+    /// the transit and any wait behind another slice.
+    pub(super) fn finish(
+        &mut self,
+        started: Instant,
+        allowance: &Allowance,
+        now: Instant,
+    ) -> Duration {
+        let busy =
+            now - (started + allowance.transit).max(std::mem::replace(&mut self.last_finish, now));
         self.in_flight -= 1;
         let earned = started + busy.min(MOST_CHARGED).div_f64(allowance.share);
         self.next_start = if self.in_flight == 0 { earned } else { self.next_start.max(earned) };
+        busy
     }
 
     pub(super) fn is_idle(&self) -> bool {

@@ -105,8 +105,7 @@ fn simulate(seed: u64, target: &str, worlds: &[World]) -> Vec<Second> {
                 let giants = (0..keys).filter(|_| random.f64() < world.giant_keys).count();
                 pacer.start(sizer.cost(keys), &allowance, now);
                 let elapsed = serve(10.0 + keys as f64 * world.key_micros + giants as f64 * 3000.0);
-                let busy = elapsed.saturating_sub(allowance.transit);
-                pacer.finish(now, busy, &allowance);
+                let busy = pacer.finish(now, &allowance, now + elapsed);
                 sizer.learn(keys, busy);
                 seconds[index].keys += keys;
                 demand = Demand::Worked;

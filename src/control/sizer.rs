@@ -2,15 +2,18 @@
 
 use std::time::Duration;
 
-/// After a costly slice, the estimate comes down by this factor per slice.
-const DECAY: f64 = 0.93;
+const RECENT: usize = 8;
+const TRUSTED: usize = 5;
 const FIRST_SIZE: usize = 10;
 
 /// Sizes one kind of command: COUNT for SCAN, or keys per UNLINK.
 ///
-/// It keeps a decaying peak and not a mean, so a rise in cost is heeded by the very next slice.
+/// A rise in cost is heeded by the very next slice. A stall that was not the keys' doing is
+/// forgotten one slice later.
 #[derive(Debug, Clone)]
 pub struct Sizer {
+    /// Keys and seconds of the latest slices, newest first.
+    recent: [(f64, f64); RECENT],
     seconds_per_key: f64,
     /// Twice the largest size that has been tried, within `largest`.
     proven: usize,
@@ -19,11 +22,19 @@ pub struct Sizer {
 
 impl Sizer {
     pub fn up_to(largest: usize) -> Self {
-        Self { seconds_per_key: 0.0, proven: FIRST_SIZE.min(largest), largest }
+        Self {
+            seconds_per_key: 0.0,
+            recent: [(0.0, 0.0); RECENT],
+            proven: FIRST_SIZE.min(largest),
+            largest,
+        }
     }
 
     pub fn size(&self, slice: Duration) -> usize {
-        ((slice.as_secs_f64() / self.seconds_per_key) as usize).clamp(1, self.proven)
+        let (slice, (keys, seconds)) = (slice.as_secs_f64(), self.recent[0]);
+        // A short slice is mostly fixed cost, and says little about its keys.
+        let latest = if seconds > slice / 2.0 { seconds / keys } else { 0.0 };
+        ((slice / self.seconds_per_key.max(latest)) as usize).clamp(1, self.proven)
     }
 
     /// How long `keys` should occupy the server.
@@ -32,8 +43,14 @@ impl Sizer {
     }
 
     pub fn learn(&mut self, keys: usize, busy: Duration) {
-        let observed = busy.as_secs_f64() / keys.max(1) as f64;
-        self.seconds_per_key = observed.max(self.seconds_per_key * DECAY);
+        self.recent.rotate_right(1);
+        self.recent[0] = (keys.max(1) as f64, busy.as_secs_f64());
+        let mut sorted = self.recent;
+        sorted.sort_by(|a, b| (a.1 / a.0.max(1.0)).total_cmp(&(b.1 / b.0.max(1.0))));
+        // The dearest ones have most likely waited behind someone else's command.
+        let (counted, seconds) =
+            sorted[..TRUSTED].iter().fold((0.0, 0.0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
+        self.seconds_per_key = seconds / f64::max(counted, 1.0);
         self.proven = self.proven.max(2 * keys).min(self.largest);
     }
 }
@@ -63,6 +80,14 @@ mod tests {
         let mut sizer = Sizer::up_to(10_000);
         sizes(&mut sizer, 1, 20);
         assert!((49..=50).contains(&sizes(&mut sizer, 10, 2)[1]));
+    }
+
+    #[test]
+    fn forgets_a_lone_stall() {
+        let mut sizer = Sizer::up_to(10_000);
+        sizes(&mut sizer, 1, 20);
+        sizes(&mut sizer, 50, 1);
+        assert!(sizes(&mut sizer, 1, 2)[1] >= 499);
     }
 
     #[test]

@@ -33,12 +33,11 @@ struct State {
     busy: Duration,
 }
 
-/// The right to one slice. Send it at once, and drop this when it is answered.
+/// The right to one slice. Send it at once, and end the turn when it is answered.
 #[derive(Debug)]
 pub struct Turn<'a> {
     throttle: &'a Throttle,
-    started: Instant,
-    transit: Duration,
+    started: Option<Instant>,
 }
 
 impl Throttle {
@@ -94,7 +93,7 @@ impl Throttle {
                 Start::Now if is_next => {
                     pacer.start(expected, allowance, now);
                     *demand = Demand::Worked;
-                    break Some(Turn { throttle: self, started: now, transit: allowance.transit });
+                    break Some(Turn { throttle: self, started: Some(now) });
                 }
                 _ => now + POLL,
             };
@@ -117,18 +116,24 @@ impl Throttle {
 }
 
 impl Turn<'_> {
-    /// How long the slice has occupied the server.
-    pub fn busy(&self) -> Duration {
-        self.started.elapsed().saturating_sub(self.transit)
+    /// Lets the next lane go, and gives how long the slice occupied the server.
+    pub fn end(&mut self) -> Duration {
+        let Some(started) = self.started.take() else { return Duration::ZERO };
+        let mut guard = self.throttle.state.lock();
+        let state = &mut *guard;
+        let busy = state.pacer.finish(started, &state.allowance, Instant::now());
+        state.busy += busy;
+        drop(guard);
+        if self.throttle.changed.notify_all() > 0 {
+            // On a shared core, its slice should go out before this lane's reply is parsed.
+            std::thread::yield_now();
+        }
+        busy
     }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        let busy = self.busy();
-        let state = &mut *self.throttle.state.lock();
-        state.pacer.finish(self.started, busy, &state.allowance);
-        state.busy += busy;
-        self.throttle.changed.notify_all();
+        self.end();
     }
 }

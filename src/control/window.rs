@@ -38,6 +38,10 @@ impl Latencies {
         Duration::from_micros(self.0.value_at_quantile(quantile))
     }
 
+    pub fn total(&self) -> Duration {
+        Duration::from_secs_f64(self.0.mean() * self.count() as f64 / 1e6)
+    }
+
     pub fn p99(&self) -> Option<Duration> {
         (self.count() > 0).then(|| self.quantile(0.99))
     }

@@ -1,15 +1,19 @@
 //! What the threads of one running job share.
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use governor::clock::Clock;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use parking_lot::{Condvar, Mutex};
 
+use super::files::Files;
 use super::interrupt::Interrupt;
 use super::store::{Folder, KeyLog};
-use super::{Record, Report, Spec, Stop};
+use super::wire::Wire;
+use super::{Record, Report, Spec, Stop, Task};
 use crate::keys::{Key, Matcher, Name};
 use crate::upstream::Deployment;
 
@@ -24,11 +28,11 @@ pub(super) struct Job {
     pub matcher: Matcher,
     pub deployment: Arc<Deployment>,
     pub folder: Folder,
-    pub log: Option<KeyLog>,
+    pub files: Files,
     pub record: Mutex<Record>,
     /// With the most keys that it grants at once.
-    pub rate: Option<(DefaultDirectRateLimiter, usize)>,
-    pub stopping: AtomicBool,
+    rate: Option<(DefaultDirectRateLimiter, NonZeroU32)>,
+    pub stopping: Arc<AtomicBool>,
     /// Held from a grant until it is on disk, so that no lane spends a reserve that is not.
     pub granting: Mutex<()>,
     stop: Mutex<Option<Stop>>,
@@ -41,22 +45,31 @@ impl Job {
     pub(super) fn new(
         record: Record,
         folder: Folder,
-        log: Option<KeyLog>,
+        mut files: Files,
         deployment: Arc<Deployment>,
+        max_rate: Option<NonZeroU32>,
     ) -> Self {
-        let rate = record.spec.limits.max_rate.map(|rate| {
+        let rate = record.spec.limits.max_rate.into_iter().chain(max_rate).min().map(|rate| {
             let burst = rate.get().div_ceil(BURSTS_PER_SECOND).try_into().unwrap_or(rate);
-            (RateLimiter::direct(Quota::per_second(rate).allow_burst(burst)), burst.get() as usize)
+            (RateLimiter::direct(Quota::per_second(rate).allow_burst(burst)), burst)
         });
+        // A rate is for changes. What changes nothing goes as fast as the target allows.
+        let rate = rate.filter(|_| record.spec.execute || record.spec.task == Task::Sample);
+        // `protect` keeps keys from being changed, not from being counted.
+        let is_census = record.spec.task == Task::Sample && record.spec.select.is_everything();
         Self {
             spec: record.spec.clone(),
-            matcher: Matcher::new(&record.spec.select, &record.spec.protect),
+            matcher: Matcher::new(
+                &record.spec.select,
+                if is_census { &[] } else { &record.spec.protect },
+            )
+            .within(files.narrowing.take()),
             deployment,
             folder,
-            log,
+            files,
             record: Mutex::new(record),
             rate,
-            stopping: AtomicBool::new(false),
+            stopping: Arc::default(),
             granting: Mutex::default(),
             stop: Mutex::default(),
             saving: Mutex::default(),
@@ -82,11 +95,22 @@ impl Job {
         *self.stop.lock()
     }
 
+    /// Waits for `--max-rate`, and gives how many of `wanted` keys it lets go at once.
+    pub(super) fn pace(&self, wanted: usize, wire: &Wire) -> Result<usize, Interrupt> {
+        let Some((limiter, burst)) = &self.rate else { return Ok(wanted) };
+        let keys = NonZeroU32::new(wanted as u32).map_or(*burst, |wanted| wanted.min(*burst));
+        while let Err(denied) = limiter.check_n(keys).expect("no more than a burst is asked for") {
+            wire.sleep(denied.wait_time_from(limiter.clock().now()))?;
+        }
+        Ok(keys.get() as usize)
+    }
+
     pub(super) fn save(&self) -> Result<(), Interrupt> {
         let _in_order = self.saving.lock();
         let record = self.record.lock().clone();
         // A checkpoint must not be ahead of the log.
-        self.log
+        self.files
+            .log
             .iter()
             .try_for_each(KeyLog::sync)
             .map_err(|error| Interrupt::disk("write the log", error))?;
@@ -103,7 +127,7 @@ impl Job {
         let shown = |key: &Key| Name(key[..key.len().min(LONGEST_EXAMPLE)].to_vec());
         record.report.examples.extend(keys.clone().take(wanted).map(shown));
         drop(record);
-        let logged = self.log.as_ref().map_or(Ok(()), |log| log.append(keys));
+        let logged = self.files.log.as_ref().map_or(Ok(()), |log| log.append(keys));
         logged.map_err(|error| Interrupt::disk("write the log", error))
     }
 

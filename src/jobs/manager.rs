@@ -2,19 +2,22 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, anyhow};
 use parking_lot::Mutex;
 
+use super::files::{Files, Prepared};
 use super::interrupt::Interrupt;
 use super::job::Job;
 use super::ledger::Ledger;
 use super::store::{Folder, KeyLog, STOP_TIMEOUT};
-use super::{JobId, Record, Report, Runner, Spec, State, Stop, Store};
-use crate::keys::{Glob, ListError};
+use super::{JobId, PolicyRun, Record, Report, Runner, Spec, State, Stop, Store};
+use crate::keys::Glob;
 use crate::units;
 use crate::upstream::{Deployment, Fault};
+use crate::usage::Watchlist;
 
 /// They share one budget, so more would only cost threads and connections.
 const MOST_RUNNING: usize = 32;
@@ -33,27 +36,53 @@ pub enum JobError {
     Failed(#[from] anyhow::Error),
 }
 
+/// What the config imposes on every job.
+#[derive(Debug, Default, Clone, PartialEq)]
+pub struct Rules {
+    pub protect: Vec<Glob>,
+    pub max_rate: Option<std::num::NonZeroU32>,
+}
+
+/// The process that a manager runs in.
+pub enum Host {
+    /// With its proxy's watchlist.
+    Sidecar(Arc<Watchlist>),
+    Command,
+}
+
 pub struct Manager {
+    watchlist: Option<Arc<Watchlist>>,
     store: Store,
     deployment: Arc<Deployment>,
     runner: Runner,
-    protect: Mutex<Vec<Glob>>,
+    rules: Mutex<Rules>,
     /// Jobs that run here, and those whose failure could not be saved.
     jobs: Mutex<BTreeMap<JobId, Arc<Job>>>,
     /// Jobs that `adopt` need not look at again.
     passed_over: Mutex<BTreeSet<JobId>>,
+    /// An ended job never changes, so its file is read once.
+    ended: Mutex<BTreeMap<JobId, Report>>,
+    failures: AtomicU64,
 }
 
 impl Manager {
-    pub fn new(
-        store: Store,
-        deployment: Arc<Deployment>,
-        runner: Runner,
-        protect: Vec<Glob>,
-    ) -> Arc<Self> {
-        let (protect, jobs, passed_over) =
-            (Mutex::new(protect), Mutex::default(), Mutex::default());
-        Arc::new(Self { store, deployment, runner, protect, jobs, passed_over })
+    pub fn new(store: Store, deployment: Arc<Deployment>, host: Host, rules: Rules) -> Arc<Self> {
+        let (runner, watchlist) = match host {
+            Host::Sidecar(watchlist) => (Runner::Sidecar, Some(watchlist)),
+            Host::Command => (Runner::Command, None),
+        };
+        let (rules, jobs, passed_over) = (Mutex::new(rules), Mutex::default(), Mutex::default());
+        Arc::new(Self {
+            watchlist,
+            store,
+            deployment,
+            runner,
+            rules,
+            jobs,
+            passed_over,
+            ended: Mutex::default(),
+            failures: AtomicU64::new(0),
+        })
     }
 
     pub fn deployment(&self) -> &Arc<Deployment> {
@@ -61,8 +90,13 @@ impl Manager {
     }
 
     /// Makes a job and starts it.
-    pub fn submit(self: &Arc<Self>, spec: Spec) -> Result<Report, JobError> {
-        let (record, folder) = self.make(spec)?;
+    pub fn submit(
+        self: &Arc<Self>,
+        spec: Spec,
+        policy: Option<PolicyRun>,
+    ) -> Result<Report, JobError> {
+        let (mut record, folder) = self.make(spec)?;
+        record.report.policy = policy;
         self.start(record, folder)
     }
 
@@ -75,12 +109,19 @@ impl Manager {
     }
 
     fn make(&self, mut spec: Spec) -> Result<(Record, Folder), JobError> {
-        spec.check().map_err(JobError::Invalid)?;
-        if spec.log.iter().chain(&spec.select.keys_from).any(|path| path.is_relative()) {
+        spec.complete_and_check().map_err(JobError::Invalid)?;
+        if spec.limits.if_unused && self.watchlist.is_none() {
+            return Err(JobError::Invalid(
+                "--if-unused needs a sidecar: with no proxy, no client can be seen".into(),
+            ));
+        }
+        if spec.paths().any(|path| path.is_relative())
+            || spec.select.keys_from.iter().any(|path| path.is_relative())
+        {
             return Err(JobError::Invalid("paths must be absolute".into()));
         }
         let access = self.deployment.dialer().access().clone();
-        spec.select.db.get_or_insert(access.address.db);
+
         self.check_room()?;
         // A server that was never reached is more likely a slip than an outage.
         match self.deployment.discover() {
@@ -89,13 +130,14 @@ impl Manager {
         }
         self.store.prune();
         let folder = self.store.create()?;
-        let listed = match open_files(&spec, &folder) {
-            Ok(listed) => listed,
-            Err(error) => {
-                folder.remove();
-                return Err(error);
-            }
-        };
+        let Prepared { listed, backup } =
+            match Files::prepare(&mut spec, &folder, access.address.db) {
+                Ok(prepared) => prepared,
+                Err(error) => {
+                    folder.remove();
+                    return Err(error.into());
+                }
+            };
         let report = Report {
             id: folder.id,
             task: Some(spec.task),
@@ -105,15 +147,18 @@ impl Manager {
             created: Some(SystemTime::now()),
             ..Report::default()
         };
-        let (runner, target) = (self.runner, self.deployment.target());
+        let (runner, target) = (self.runner, self.deployment.tuning().target);
         self.add_protection(&mut spec);
         let (passes, ledger) = (Vec::new(), Ledger::default());
-        Ok((Record { spec, runner, access, target, report, listed, passes, ledger }, folder))
+        Ok((
+            Record { spec, runner, access, target, report, backup, listed, passes, ledger },
+            folder,
+        ))
     }
 
     /// A job keeps every pattern that it has ever run under.
     fn add_protection(&self, spec: &mut Spec) {
-        for glob in &*self.protect.lock() {
+        for glob in &self.rules.lock().protect {
             if !spec.protect.contains(glob) {
                 spec.protect.push(glob.clone());
             }
@@ -141,7 +186,7 @@ impl Manager {
         let folder = self.store.claim(id)?;
         let record = self.store.record(id)?;
         match record.report.state {
-            state if state == State::Running || state.can_resume() => self.take_up(record, folder),
+            state if !state.has_ended() => self.take_up(record, folder),
             state => Err(JobError::Conflict(format!("job {id} is {state}, and cannot be resumed"))),
         }
     }
@@ -207,12 +252,15 @@ impl Manager {
 
     fn start(self: &Arc<Self>, mut record: Record, folder: Folder) -> Result<Report, JobError> {
         let id = folder.id;
-        let reopen = |path| {
-            KeyLog::reopen(path).with_context(|| format!("cannot open the log {}", path.display()))
-        };
-        let log = record.spec.log.as_deref().map(reopen).transpose()?;
+        let files = Files::open(&mut record, &folder)?;
         record.ledger.is_open = true;
-        let job = Arc::new(Job::new(record, folder, log, self.deployment.clone()));
+        let job = Arc::new(Job::new(
+            record,
+            folder,
+            files,
+            self.deployment.clone(),
+            self.rules.lock().max_rate,
+        ));
         if let Err(Interrupt::Fatal(error)) = job.save() {
             return Err(anyhow!(error).into());
         }
@@ -221,8 +269,11 @@ impl Manager {
         self.jobs.lock().insert(id, job.clone());
         let (manager, report) = (self.clone(), job.report());
         std::thread::spawn(move || {
-            let is_saved = super::run::run(&job);
-            job.log.iter().for_each(KeyLog::release);
+            if manager.runner == Runner::Sidecar {
+                give_way_to_the_relay();
+            }
+            let is_saved = super::run::run(&job, manager.watchlist.as_ref());
+            job.files.log.iter().for_each(KeyLog::release);
             if is_saved {
                 job.folder.release();
                 manager.jobs.lock().retain(|_, other| !Arc::ptr_eq(other, &job));
@@ -230,6 +281,10 @@ impl Manager {
             if let Some(error) = job.report().error.filter(|_| manager.runner == Runner::Sidecar) {
                 tracing::warn!("job {id} failed: {error}");
             }
+            manager.failures.fetch_add(
+                matches!(job.report().state, State::Failed | State::Incomplete).into(),
+                Relaxed,
+            );
             job.mark_ended();
         });
         Ok(report)
@@ -249,7 +304,20 @@ impl Manager {
     }
 
     pub fn reports(&self) -> Vec<Report> {
-        self.store.ids().into_iter().filter_map(|id| self.report(id, Duration::ZERO).ok()).collect()
+        let mut ended = self.ended.lock();
+        let mut report = |id| ended.remove(&id).or_else(|| self.report(id, Duration::ZERO).ok());
+        let reports: Vec<Report> = self.store.ids().into_iter().filter_map(&mut report).collect();
+        *ended = reports
+            .iter()
+            .filter(|report| report.state.has_ended())
+            .map(|report| (report.id, report.clone()))
+            .collect();
+        reports
+    }
+
+    /// How many runs here have failed or been incomplete.
+    pub fn failures(&self) -> u64 {
+        self.failures.load(Relaxed)
     }
 
     /// The jobs that run in this process. Reads no file.
@@ -275,10 +343,11 @@ impl Manager {
         self.store.stop(id, stop)
     }
 
-    /// Running jobs are suspended, and meet the new patterns when they are adopted.
-    pub fn set_protect(&self, protect: Vec<Glob>) {
-        *self.protect.lock() = protect;
-        self.suspend_all();
+    /// Running jobs are suspended, and meet the new rules when they are adopted.
+    pub fn set_rules(&self, rules: Rules) {
+        if std::mem::replace(&mut *self.rules.lock(), rules.clone()) != rules {
+            self.suspend_all();
+        }
     }
 
     /// Checkpoints every job and leaves it for the next `adopt`, here or in another sidecar.
@@ -291,15 +360,9 @@ impl Manager {
     }
 }
 
-/// Imports the key list and makes the log. Gives the number of listed keys.
-fn open_files(spec: &Spec, folder: &Folder) -> Result<Option<u64>, JobError> {
-    let listed = spec.select.keys_from.as_deref().map(|path| folder.import_list(path));
-    let listed = listed.transpose().map_err(|error| match error {
-        ListError::Line { .. } => anyhow!("the key list, {error}"),
-        ListError::Io(error) => anyhow!("cannot copy the key list: {error}"),
-    })?;
-    if let Some(path) = &spec.log {
-        KeyLog::create(path).with_context(|| format!("cannot use the log {}", path.display()))?;
-    }
-    Ok(listed)
+/// On a shared core, a client must not wait while a page is parsed. Linux keeps a priority for each
+/// thread, which new threads inherit; elsewhere this would slow the whole process.
+fn give_way_to_the_relay() {
+    #[cfg(target_os = "linux")]
+    rustix::process::setpriority_process(Some(rustix::thread::gettid()), 10).ok();
 }

@@ -5,9 +5,12 @@
 
 mod action;
 mod engine;
+mod files;
+mod forecast;
 mod interrupt;
 mod job;
 mod ledger;
+mod live;
 mod manager;
 mod pass;
 mod report;
@@ -17,7 +20,9 @@ mod spec;
 mod store;
 mod wire;
 
-pub use manager::{JobError, Manager};
-pub use report::{JobId, Report, ShardReport, State, Stop};
-pub use spec::{Expiry, Limits, Spec, Task, path_word};
+pub use forecast::Forecast;
+pub use live::plainly;
+pub use manager::{Host, JobError, Manager, Rules};
+pub use report::{JobId, PolicyRun, Report, ShardReport, State, Stop};
+pub use spec::{Expiry, Limits, Restore, Spec, Task, path_word};
 pub use store::{Record, Runner, Store};

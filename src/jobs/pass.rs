@@ -14,11 +14,13 @@ pub(super) struct Tally {
     /// Keys that the source gave, and roughly how many it looked at for them.
     pub returned: u64,
     pub examined: u64,
-    /// In a dry run: keys that would be changed.
+    /// In a dry run or a sample: keys that meet the whole selection.
     pub rehearsed: u64,
     pub refused: u64,
     pub missing: u64,
     pub protected: u64,
+    pub existing: u64,
+    pub expired: u64,
 }
 
 impl Tally {
@@ -29,6 +31,8 @@ impl Tally {
         self.refused += other.refused;
         self.missing += other.missing;
         self.protected += other.protected;
+        self.existing += other.existing;
+        self.expired += other.expired;
     }
 }
 
@@ -48,6 +52,9 @@ pub(super) struct Pass {
     pub size: Option<u64>,
     pub parts: Vec<Part>,
     pub tally: Tally,
+    /// How many keys each part has given in this run.
+    #[serde(skip)]
+    pub yields: Vec<u64>,
     /// Every part has ended, and the server was seen unchanged after that.
     pub is_finished: bool,
 }

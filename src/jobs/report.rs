@@ -5,9 +5,10 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::Task;
+use super::{Forecast, Task};
 use crate::control::Hold;
 use crate::keys::Name;
+use crate::sample::SampleReport;
 use crate::upstream::Endpoint;
 
 pub type JobId = u64;
@@ -28,6 +29,10 @@ pub enum State {
 }
 
 impl State {
+    pub fn has_ended(self) -> bool {
+        self != Self::Running && !self.can_resume()
+    }
+
     pub fn can_resume(self) -> bool {
         matches!(self, Self::Paused | Self::Interrupted | Self::Failed)
     }
@@ -87,6 +92,13 @@ pub struct Report {
     pub missing: u64,
     /// Keys that matched by name and that `protect` covers.
     pub protected: u64,
+    /// In a restore: keys left as they are because they exist, and keys that have expired since.
+    pub existing: u64,
+    pub expired: u64,
+    /// Where a sidecar's proxy could watch.
+    pub live_use: Option<crate::usage::LiveUse>,
+    /// The standing policy that started it.
+    pub policy: Option<PolicyRun>,
     pub limit_reached: bool,
     /// From 0 to 1, where it can be told.
     pub progress: Option<f64>,
@@ -97,17 +109,33 @@ pub struct Report {
     pub hold: Option<Hold>,
     pub shards: Vec<ShardReport>,
     pub examples: Vec<Name>,
+    /// In a dry run.
+    pub forecast: Option<Forecast>,
+    #[serde(flatten)]
+    pub sample: Option<SampleReport>,
     /// When nothing matched: the other dbs that hold keys, with how many.
     pub other_dbs: Vec<(u32, u64)>,
     pub notes: Vec<String>,
     pub error: Option<String>,
 }
 
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PolicyRun {
+    pub name: String,
+    #[serde(with = "humantime_serde")]
+    pub at: SystemTime,
+}
+
 impl Report {
     /// How many keys a running dry run will have matched at its end.
     pub fn expected_matches(&self) -> Option<u64> {
-        let progress = self.progress.filter(|progress| self.dry_run && *progress > 0.0)?;
-        Some((self.matched as f64 / progress) as u64)
+        // Early on the sample knows more, and later the walk does.
+        let sampled =
+            self.forecast.as_ref().map(|forecast| forecast.keys.estimate.max(self.matched));
+        let progress = self.progress.filter(|progress| self.dry_run && *progress > 0.0);
+        let walked = progress
+            .filter(|progress| *progress > 0.5 || sampled.is_none_or(|keys| keys == self.matched));
+        walked.map(|progress| (self.matched as f64 / progress) as u64).or(sampled)
     }
 }
 

@@ -2,15 +2,20 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use super::engine::{Ending, Purpose, Sweep};
+use super::engine::{Ending, Purpose, Surveying, Sweep};
 use super::interrupt::Interrupt;
 use super::job::Job;
+use super::live;
 use super::pass::{Pass, Tally};
-use super::{ShardReport, State, Stop};
+use super::{Forecast, ShardReport, State, Stop, Task};
+use crate::backup::Writer;
+use crate::keys::Selection;
+use crate::sample::{SampleOptions, SampleReport};
 use crate::upstream::{Endpoint, Fault};
+use crate::usage::{Posted, Watchlist};
 
 const PUBLISH_EVERY: Duration = Duration::from_millis(100);
 const SAVE_EVERY: Duration = Duration::from_millis(500);
@@ -20,18 +25,33 @@ const TREND: usize = 30;
 struct Run<'a> {
     job: &'a Job,
     began: Instant,
+    watch: Option<Posted>,
+    /// When sampling was over, if this job does more than sample.
+    walk_began: Option<Instant>,
     seconds_before: f64,
     /// Seconds, matches and progress.
     trend: VecDeque<(f64, u64, f64)>,
 }
 
 /// Gives whether the final state is on disk.
-pub(super) fn run(job: &Job) -> bool {
+pub(super) fn run(job: &Job, watchlist: Option<&Arc<Watchlist>>) -> bool {
     let seconds_before = job.report().seconds;
-    let mut run = Run { job, began: Instant::now(), seconds_before, trend: VecDeque::new() };
-    let purpose = if job.spec.execute { Purpose::Change } else { Purpose::Rehearse };
-    let passes = job.record.lock().passes.clone();
-    let outcome = run.watch(&Sweep::new(job, purpose, passes));
+    let mut run = Run {
+        job,
+        began: Instant::now(),
+        watch: None,
+        walk_began: None,
+        seconds_before,
+        trend: VecDeque::new(),
+    };
+    let outcome = live::begin(job, watchlist).and_then(|watch| {
+        run.watch = watch;
+        run.sweep()
+    });
+    let closed = job.files.backup.iter().try_for_each(Writer::close);
+    let outcome = outcome.and_then(|ending| {
+        closed.map(|()| ending).map_err(|error| format!("cannot write the backup: {error}"))
+    });
     run.conclude(outcome);
     let saved = job.save();
     if let Err(Interrupt::Fatal(error)) = &saved {
@@ -43,6 +63,54 @@ pub(super) fn run(job: &Job) -> bool {
 }
 
 impl Run<'_> {
+    fn sweep(&mut self) -> Result<Ending, String> {
+        let (job, spec) = (self.job, &self.job.spec);
+        if spec.task == Task::Sample {
+            let (ending, sample) =
+                self.survey(spec.select.clone(), spec.sample.clone().unwrap_or_default())?;
+            job.record.lock().report.sample = sample;
+            return Ok(ending);
+        }
+        if !spec.execute
+            && spec.select.keys_from.is_none()
+            && spec.restore.is_none()
+            && job.report().forecast.is_none()
+        {
+            let (select, options) = Forecast::sample_for(spec);
+            // A dry run needs less than a sample does, and goes on without one.
+            let sample = self.survey(select, options).ok().and_then(|(_, sample)| sample);
+            let mut record = job.record.lock();
+            record.report.forecast = sample.map(|sample| Forecast::from_sample(&sample, spec));
+            record.report.first_refusal = None;
+        }
+        self.walk_began = Some(Instant::now());
+        let passes = job.record.lock().passes.clone();
+        self.watch(&Sweep::new(
+            job,
+            if spec.execute { Purpose::Change } else { Purpose::Rehearse },
+            passes,
+        ))
+    }
+
+    /// A sample has no checkpoint: taken up again, it starts over.
+    fn survey(
+        &mut self,
+        select: Selection,
+        options: SampleOptions,
+    ) -> Result<(Ending, Option<SampleReport>), String> {
+        let sweep = Sweep::new(
+            self.job,
+            Purpose::Survey(Box::new(Surveying::new(select, options))),
+            Vec::new(),
+        );
+        Ok(match (self.watch(&sweep)?, &sweep.purpose) {
+            (Ending::Complete, Purpose::Survey(surveying)) => {
+                (Ending::Complete, Some(surveying.report(&sweep.passes.snapshot())))
+            }
+            (ending, _) => (ending, None),
+        })
+    }
+
     /// Runs the sweep on a thread of its own, so that a stuck server delays no checkpoint.
     fn watch(&mut self, sweep: &Sweep) -> Result<Ending, String> {
         let (report, ending) = mpsc::channel();
@@ -83,6 +151,17 @@ impl Run<'_> {
         let record = &mut *self.job.record.lock();
         let (report, ledger) = (&mut record.report, &record.ledger);
         report.seconds = self.seconds_before + self.began.elapsed().as_secs_f64();
+        report.hold = sweep
+            .hold
+            .lock()
+            .clone()
+            .or_else(|| shards.iter().find_map(|shard| shard.hold.clone()));
+        report.shards = shards;
+        report.live_use = self.watch.as_ref().map(Posted::seen);
+        // The sample before a dry run is not its progress.
+        if self.walk_began.is_none() && self.job.spec.task != Task::Sample {
+            return;
+        }
         report.changed = ledger.changed;
         report.unconfirmed = ledger.unconfirmed;
         report.matched = tally.rehearsed + ledger.changed + ledger.unconfirmed + tally.refused;
@@ -93,12 +172,7 @@ impl Run<'_> {
             walked.unwrap_or_else(|| passes.iter().map(Pass::scanned).sum()).max(report.matched);
         (report.refused, report.missing, report.protected) =
             (tally.refused, tally.missing, tally.protected);
-        report.hold = sweep
-            .hold
-            .lock()
-            .clone()
-            .or_else(|| shards.iter().find_map(|shard| shard.hold.clone()));
-        report.shards = shards;
+        (report.existing, report.expired) = (tally.existing, tally.expired);
 
         let now = (report.seconds, report.matched, report.progress.unwrap_or(0.0));
         self.trend.truncate(TREND);
@@ -107,7 +181,17 @@ impl Run<'_> {
         let seconds = (now.0 - then.0).max(1e-3);
         report.rate = now.1.saturating_sub(then.1) as f64 / seconds;
         report.eta_seconds = (now.2 > then.2).then(|| (1.0 - now.2) * seconds / (now.2 - then.2));
-        record.passes = passes;
+        if let Some(began) = self.walk_began {
+            if let Some(mut forecast) = report.forecast.take() {
+                forecast.time(
+                    report,
+                    self.seconds_before + began.elapsed().as_secs_f64(),
+                    &self.job.spec,
+                );
+                report.forecast = Some(forecast);
+            }
+            record.passes = passes;
+        }
     }
 
     fn shard_reports(&self, sweep: &Sweep, passes: &[Pass]) -> Vec<ShardReport> {
@@ -138,13 +222,24 @@ impl Run<'_> {
 
     fn conclude(&self, outcome: Result<Ending, String>) {
         let job = self.job;
-        let found_nothing = outcome == Ok(Ending::Complete) && job.report().matched == 0;
+        let found_nothing = outcome == Ok(Ending::Complete)
+            && job.report().matched == 0
+            && job.spec.restore.is_none();
         let other_dbs =
             if found_nothing { self.other_dbs().unwrap_or_default() } else { Vec::new() };
         let mut record = job.record.lock();
         record.report.other_dbs = other_dbs;
         record.report.limit_reached = outcome == Ok(Ending::LimitReached);
         record.ledger.close();
+        let used = record
+            .report
+            .live_use
+            .as_ref()
+            .filter(|seen| seen.uses > 0 && job.spec.limits.if_unused);
+        if let Some(seen) = used.filter(|_| outcome == Ok(Ending::Stopped)) {
+            let note = format!("--if-unused paused the job: {}", live::plainly(seen));
+            record.note(note);
+        }
         let state = match outcome {
             Ok(Ending::Stopped) => Ok(job.asked_stop().unwrap_or(Stop::Pause).state()),
             Ok(_) if record.report.refused > 0 => Ok(State::Incomplete),
@@ -152,9 +247,9 @@ impl Run<'_> {
             Err(error) => Err(error),
         };
         let state = state.and_then(|state| {
-            if state != State::Running && !state.can_resume() {
+            if state.has_ended() {
                 record
-                    .write_off_doubts(job.log.as_ref())
+                    .write_off_doubts(job.files.log.as_ref())
                     .map_err(|error| format!("cannot write the log: {error}"))?;
             }
             Ok(state)

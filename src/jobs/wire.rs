@@ -63,7 +63,7 @@ pub(super) struct Wire<'a> {
 }
 
 impl Wire<'_> {
-    fn is_halted(&self) -> bool {
+    pub(super) fn is_halted(&self) -> bool {
         self.stopping.load(Relaxed) || self.gauges.halted.load(Relaxed)
     }
 
@@ -113,12 +113,11 @@ impl Wire<'_> {
                 .map_err(|_| Unanswered::NeverSent)?;
         }
         let turn = self.node.throttle().turn(sizer.cost(keys), || self.is_halted());
-        let turn = turn.ok_or(Unanswered::NeverSent)?;
+        let mut turn = turn.ok_or(Unanswered::NeverSent)?;
         let sent = Instant::now();
         *self.gauges.awaiting_since.lock() = Some(sent);
         let replies = self.link.exchange(packed, commands);
-        let busy = turn.busy();
-        drop(turn);
+        let busy = turn.end();
         *self.gauges.awaiting_since.lock() = None;
         sizer.learn(keys, busy);
         if let Some(share) = self.max_share {

@@ -97,8 +97,9 @@ impl Glob {
 }
 
 /// Appends `byte` so that it stands for itself in a pattern.
-pub(super) fn push_literal(pattern: &mut Vec<u8>, byte: u8) {
-    if b"*?[]\\".contains(&byte) {
+pub fn push_literal(pattern: &mut Vec<u8>, byte: u8) {
+    // The comma, so that braces around one are not taken for a choice.
+    if b"*?[]\\,".contains(&byte) {
         pattern.push(b'\\');
     }
     pattern.push(byte);
@@ -130,7 +131,9 @@ fn tokenize(mut rest: &[u8]) -> Result<Vec<Token>, &'static str> {
 }
 
 fn looks_like_alternatives(after_brace: &[u8]) -> bool {
-    memchr::memchr(b'}', after_brace).is_some_and(|end| after_brace[..end].contains(&b','))
+    memchr::memchr(b'}', after_brace).is_some_and(|end| {
+        memchr::memchr_iter(b',', &after_brace[..end]).any(|at| !after_brace[..at].ends_with(b"\\"))
+    })
 }
 
 fn class(rest: &mut &[u8]) -> Result<Token, &'static str> {

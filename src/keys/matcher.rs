@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::glob::push_literal;
-use super::{Glob, Selection};
+use super::{Glob, KeySet, Selection};
 
 /// A longer class costs the server more than it saves.
 const LARGEST_CLASS: usize = 16;
@@ -24,6 +24,7 @@ pub struct Matcher {
     patterns: Vec<Glob>,
     exclude: Vec<Glob>,
     protect: Vec<Glob>,
+    listed: Option<KeySet>,
 }
 
 impl Matcher {
@@ -37,12 +38,23 @@ impl Matcher {
             patterns: selection.patterns.clone(),
             exclude: selection.exclude.clone(),
             protect: protect.to_vec(),
+            listed: None,
         }
+    }
+
+    /// For keys that do not come from the list itself.
+    #[must_use]
+    pub fn within(self, listed: Option<KeySet>) -> Self {
+        Self { listed, ..self }
     }
 
     pub fn judge(&self, key: &[u8]) -> Verdict {
         let any = |globs: &[Glob]| globs.iter().any(|glob| glob.matches(key));
-        if !(self.any_name || self.has_prefix(key) || any(&self.patterns)) || any(&self.exclude) {
+        let is_named = self.any_name || self.has_prefix(key) || any(&self.patterns);
+        if !is_named
+            || any(&self.exclude)
+            || self.listed.as_ref().is_some_and(|set| !set.contains(key))
+        {
             Verdict::NotSelected
         } else if any(&self.protect) {
             Verdict::Protected

@@ -4,12 +4,11 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
-use bytesize::ByteSize;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use serde::{Deserialize, Serialize};
 
 use super::{Glob, Name};
-use crate::units::Span;
+use crate::units::{Size, Span};
 
 /// The server's idle clock wraps after 2^24 seconds.
 const IDLE_WRAP_DAYS: u64 = 194;
@@ -49,8 +48,7 @@ pub struct Selection {
     pub trust_idle: bool,
     /// Only keys that take more memory than this, such as 1MB
     #[arg(long, value_name = "SIZE")]
-    #[serde(with = "exact_size")]
-    pub larger_than: Option<ByteSize>,
+    pub larger_than: Option<Size>,
     /// The database [default: the one in the upstream URL, or 0]
     #[arg(long, value_name = "N")]
     pub db: Option<u32>,
@@ -62,24 +60,6 @@ fn name(argument: OsString) -> Name {
 
 fn glob_parser() -> impl TypedValueParser<Value = Glob> {
     OsStringValueParser::new().try_map(|argument| Glob::try_from(name(argument)))
-}
-
-/// `ByteSize` rounds when it is written as text, which would move a threshold.
-mod exact_size {
-    use super::{ByteSize, Deserialize, Serialize};
-
-    pub fn serialize<S: serde::Serializer>(
-        size: &Option<ByteSize>,
-        out: S,
-    ) -> Result<S::Ok, S::Error> {
-        size.map(|size| size.0).serialize(out)
-    }
-
-    pub fn deserialize<'de, D: serde::Deserializer<'de>>(
-        input: D,
-    ) -> Result<Option<ByteSize>, D::Error> {
-        Option::deserialize(input)
-    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
@@ -123,6 +103,10 @@ impl Selection {
             || self.key_type.is_some()
             || self.idle_over.is_some()
             || self.larger_than.is_some()
+    }
+
+    pub fn is_everything(&self) -> bool {
+        self.all && self.exclude.is_empty() && !self.has_conditions()
     }
 
     /// Refuses a selection that is likely a slip.
@@ -179,7 +163,7 @@ impl Selection {
         flags.extend(self.no_ttl.then(|| "--no-ttl".into()));
         flags.extend(self.idle_over.map(|idle| format!("--idle-over {idle}")));
         flags.extend(self.trust_idle.then(|| "--trust-idle".into()));
-        flags.extend(self.larger_than.map(|size| format!("--larger-than {}B", size.0)));
+        flags.extend(self.larger_than.map(|size| format!("--larger-than {size}")));
         flags.extend(self.db.filter(|db| *db != 0).map(|db| format!("--db {db}")));
         flags
     }

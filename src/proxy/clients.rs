@@ -22,6 +22,13 @@ pub struct ClientInfo {
     pub measured: bool,
 }
 
+#[derive(Debug, Clone, Copy)]
+pub struct Traffic {
+    pub open: u64,
+    pub accepted: u64,
+    pub turned_away: u64,
+}
+
 #[derive(Debug)]
 pub(super) struct Client {
     pub peer: Endpoint,
@@ -40,6 +47,7 @@ pub(super) struct Client {
 pub(super) struct Clients {
     open: Mutex<BTreeMap<u64, Arc<Client>>>,
     accepted: AtomicU64,
+    pub turned_away: AtomicU64,
     is_draining: AtomicBool,
     /// Accepted, and not yet in `open` or gone.
     arriving: AtomicU64,
@@ -63,8 +71,12 @@ impl Clients {
         arriving + self.open.lock().len() as u64
     }
 
-    pub(super) fn accepted(&self) -> u64 {
-        self.accepted.load(Relaxed)
+    pub(super) fn traffic(&self) -> Traffic {
+        Traffic {
+            open: self.count(),
+            accepted: self.accepted.load(Relaxed),
+            turned_away: self.turned_away.load(Relaxed),
+        }
     }
 
     pub(super) fn list(&self) -> Vec<ClientInfo> {

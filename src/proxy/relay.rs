@@ -17,6 +17,7 @@ use super::rewrite::Rewriter;
 use super::socket::Stream;
 use crate::control::Sensor;
 use crate::resp::{Pairing, Standing};
+use crate::usage::{Observer, Watchlist};
 
 /// The most that one direction moves before other connections get their turn.
 const BUFFER: usize = 256 << 10;
@@ -50,6 +51,10 @@ pub(super) struct Relay<'a> {
     orders: &'a Client,
     sensor: &'a Sensor,
     rewriter: Option<Box<Rewriter>>,
+    watchlist: &'a Watchlist,
+    /// Of the watchlist, when `observer` was made.
+    generation: u64,
+    observer: Option<Box<Observer>>,
     to_server: Pipe,
     to_client: Pipe,
     requests: Requests,
@@ -66,6 +71,7 @@ impl<'a> Relay<'a> {
         orders: &'a Client,
         sensor: &'a Sensor,
         rewriter: Option<Box<Rewriter>>,
+        watchlist: &'a Watchlist,
     ) -> Self {
         Self {
             client,
@@ -73,6 +79,9 @@ impl<'a> Relay<'a> {
             orders,
             sensor,
             rewriter,
+            watchlist,
+            generation: 0,
+            observer: None,
             to_server: Pipe::default(),
             to_client: Pipe::default(),
             requests: Requests::Flowing,
@@ -103,9 +112,7 @@ impl<'a> Relay<'a> {
             } else if self.to_server.send(bytes, &mut self.server, context).is_err() {
                 self.requests = Requests::Refused;
             }
-            self.pairing.sent(bytes, now, |number, listing| {
-                self.rewriter.iter_mut().for_each(|rewriter| rewriter.expect(number, listing));
-            });
+            self.look_at_requests(bytes, now);
             moved += bytes.len();
         }
         if self.requests == Requests::Closing {
@@ -113,6 +120,23 @@ impl<'a> Relay<'a> {
             self.requests = Requests::Closed;
         }
         Poll::Ready(())
+    }
+
+    fn look_at_requests(&mut self, bytes: &[u8], now: Instant) {
+        let generation = self.watchlist.generation();
+        if std::mem::replace(&mut self.generation, generation) != generation {
+            let is_mid_request = self.pairing.is_mid_request();
+            self.observer = Observer::refresh(
+                self.observer.take(),
+                self.watchlist,
+                &self.orders.peer,
+                is_mid_request,
+            );
+        }
+        self.pairing.sent(bytes, now, self.observer.as_deref_mut(), |number, listing| {
+            self.rewriter.iter_mut().for_each(|rewriter| rewriter.expect(number, listing));
+        });
+        self.observer.iter_mut().for_each(|observer| observer.flush());
     }
 
     fn poll_replies(&mut self, context: &mut Context, scratch: &mut [u8]) -> Poll<Ending> {
@@ -200,8 +224,10 @@ impl Future for Relay<'_> {
         if oldest != relay.watched {
             relay.sensor.oldest_changed(std::mem::replace(&mut relay.watched, oldest), oldest);
         }
-        if relay.pairing.standing() == Standing::Unknown {
-            relay.orders.is_measured.store(false, Relaxed);
+        if relay.pairing.standing() == Standing::Unknown
+            && relay.orders.is_measured.swap(false, Relaxed)
+        {
+            relay.watchlist.unmeasured_connections.fetch_add(1, Relaxed);
         }
         ending
     }
@@ -210,5 +236,8 @@ impl Future for Relay<'_> {
 impl Drop for Relay<'_> {
     fn drop(&mut self) {
         self.sensor.oldest_changed(self.watched, None);
+        if !self.orders.is_measured.load(Relaxed) {
+            self.watchlist.unmeasured_connections.fetch_sub(1, Relaxed);
+        }
     }
 }

@@ -109,7 +109,7 @@ impl Rewriter {
         self.input.advance(taken);
         match framed {
             Err(_) => self.framer = None,
-            Ok(Some(FrameKind::Reply)) => self.end_reply(output),
+            Ok(Some(FrameKind::Reply | FrameKind::Error)) => self.end_reply(output),
             Ok(_) => {}
         }
     }

@@ -1,7 +1,7 @@
 //! Keeps the doors in step with the deployment.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use anyhow::{Context, bail};
 use parking_lot::Mutex;
 
 use super::addresses::{Directory, Ports};
-use super::clients::{ClientInfo, Clients};
+use super::clients::{ClientInfo, Clients, Traffic};
 use super::door::{Door, Route, Way};
 use super::session::Shared;
 use super::socket::Listeners;
@@ -65,21 +65,19 @@ impl Proxy {
                 is_tls: tls.is_some(),
                 ..Directory::default()
             }),
+            watchlist: Arc::default(),
             acceptor: tls.map(Into::into),
             connector: deployment.dialer().tls().map(Into::into),
             doors: Arc::default(),
         });
-        let is_public = match &address {
-            Endpoint::Tcp { host, .. } => !host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback()),
-            Endpoint::Unix(_) => false,
-        };
+
         let proxy = Arc::new(Self {
             deployment,
             listeners,
             shared,
             address: address.clone(),
             asks_any_port: matches!(listen, Endpoint::Tcp { port: 0, .. }),
-            must_guard: is_public && !may_expose,
+            must_guard: address.is_public() && !may_expose,
             doors: Mutex::default(),
         });
         let topology = proxy.first_look()?;
@@ -108,13 +106,16 @@ impl Proxy {
             .collect()
     }
 
+    pub fn watchlist(&self) -> Arc<crate::usage::Watchlist> {
+        self.shared.watchlist.clone()
+    }
+
     pub fn clients(&self) -> Vec<ClientInfo> {
         self.shared.clients.list()
     }
 
-    /// How many connections are open, and how many there have been.
-    pub fn connections(&self) -> (u64, u64) {
-        (self.shared.clients.count(), self.shared.clients.accepted())
+    pub fn traffic(&self) -> Traffic {
+        self.shared.clients.traffic()
     }
 
     /// Stops accepting, and closes each client once nothing of its would be lost.

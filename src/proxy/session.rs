@@ -36,6 +36,7 @@ pub(super) struct Shared {
     pub workers: Workers,
     pub clients: Arc<Clients>,
     pub directory: Arc<Directory>,
+    pub watchlist: Arc<crate::usage::Watchlist>,
     pub acceptor: Option<TlsAcceptor>,
     pub connector: Option<TlsConnector>,
     /// Each door holds a clone for as long as it accepts.
@@ -62,7 +63,7 @@ pub(super) async fn run(
     };
     let route = match way {
         Ok(route) => route,
-        Err(why) => return Box::pin(turn_away(stream, &why)).await,
+        Err(why) => return Box::pin(turn_away(stream, &why, &shared)).await,
     };
     let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
     let client = seat.take(peer, route.server.clone(), waker);
@@ -70,14 +71,19 @@ pub(super) async fn run(
     let server = match connected.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
         Ok(server) => server,
         Err(error) => {
-            return Box::pin(turn_away(stream, &format!("cannot reach the server: {error}"))).await;
+            return Box::pin(turn_away(
+                stream,
+                &format!("cannot reach the server: {error}"),
+                &shared,
+            ))
+            .await;
         }
     };
     let rewriter = |host: IpAddr| {
         Box::new(Rewriter::new(shared.directory.clone(), host, route.server.clone()))
     };
     let rewriter = reached_at.filter(|_| route.is_cluster).map(rewriter);
-    if Relay::new(&mut stream, server, &client, &route.sensor, rewriter).await
+    if Relay::new(&mut stream, server, &client, &route.sensor, rewriter, &shared.watchlist).await
         == Ending::ClientMayStillSend
     {
         Box::pin(linger(stream)).await;
@@ -114,7 +120,8 @@ async fn connect(client: &Client, shared: &Shared) -> io::Result<Stream> {
     })
 }
 
-async fn turn_away(mut stream: Stream, why: &str) {
+async fn turn_away(mut stream: Stream, why: &str, shared: &Shared) {
+    shared.clients.turned_away.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
     let (error, mut bytes) = (format!("ERR slacktide: {}", printable(why)), BytesMut::new());
     if extend_encode(&mut bytes, &BytesFrame::Error(error.into()), false).is_ok()
         && stream.write_all(&bytes).await.is_ok()

@@ -12,7 +12,10 @@ pub(super) enum Effect {
     /// Replies no longer follow requests one to one.
     EndsPairing,
     OpensTransaction,
-    ClosesTransaction,
+    RunsTransaction,
+    DropsTransaction,
+    Resets,
+    Selects(u32),
     /// Its reply holds the addresses of cluster nodes.
     Lists(Listing),
 }
@@ -32,6 +35,7 @@ enum Awaiting {
     ClientSubcommand,
     ClusterSubcommand,
     BlockOption,
+    Db,
     Nothing,
 }
 
@@ -74,6 +78,11 @@ impl Arguments for Classifier {
             (Awaiting::Name, b"xread" | b"xreadgroup") => (Effect::Ordinary, Awaiting::BlockOption),
             (Awaiting::Name, b"cluster") => (Effect::Ordinary, Awaiting::ClusterSubcommand),
             (Awaiting::ClusterSubcommand, word) => (effect_of_cluster(word), Awaiting::Nothing),
+            (Awaiting::Name, b"select") => (Effect::Ordinary, Awaiting::Db),
+            (Awaiting::Db, digits) => {
+                let db = str::from_utf8(digits).ok().and_then(|digits| digits.parse().ok());
+                (db.map_or(Effect::Ordinary, Effect::Selects), Awaiting::Nothing)
+            }
             (Awaiting::Name, name) => (effect_of(name), Awaiting::Nothing),
             (Awaiting::ClientSubcommand, b"reply") => (Effect::EndsPairing, Awaiting::Nothing),
             (Awaiting::ClientSubcommand, _) => (Effect::Ordinary, Awaiting::Nothing),
@@ -90,7 +99,9 @@ fn effect_of(name: &[u8]) -> Effect {
         b"subscribe" | b"psubscribe" | b"ssubscribe" | b"unsubscribe" | b"punsubscribe"
         | b"sunsubscribe" | b"monitor" | b"sync" | b"psync" | b"replconf" => Effect::EndsPairing,
         b"multi" => Effect::OpensTransaction,
-        b"exec" | b"discard" | b"reset" => Effect::ClosesTransaction,
+        b"exec" => Effect::RunsTransaction,
+        b"discard" => Effect::DropsTransaction,
+        b"reset" => Effect::Resets,
         _ => Effect::Ordinary,
     }
 }

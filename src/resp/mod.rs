@@ -9,7 +9,7 @@ mod replies;
 mod requests;
 
 pub use command::Listing;
-pub use pairing::{Pairing, Standing};
+pub use pairing::{Pairing, Requests, Standing};
 pub use replies::{FrameKind, ReplyFramer};
 pub use requests::{Arguments, RequestFramer};
 

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use super::command::{Classifier, Effect};
-use super::{FrameKind, Listing, ReplyFramer, RequestFramer, Unframed};
+use super::{Arguments, FrameKind, Listing, ReplyFramer, RequestFramer, Unframed};
 
 /// Batches past this many in flight are counted but not timed, which bounds memory.
 const MOST_TIMED_BATCHES: usize = 128;
@@ -28,8 +28,34 @@ pub struct Pairing {
     /// Until this request is answered, delay is not the server's doing.
     excused_until: u64,
     timed: VecDeque<Batch>,
-    in_transaction: bool,
+    db: u32,
+    /// The last request that changed `db`, and the db to go back to if it fails.
+    db_before: (u64, u32),
+    /// While one is open: the db at its MULTI.
+    transaction: Option<u32>,
     given_up: bool,
+}
+
+/// Is shown each request in full.
+pub trait Requests: Arguments {
+    /// `db` is the one that the request goes to.
+    fn end_request(&mut self, db: u32);
+}
+
+struct Both<'a, R>(&'a mut Classifier, Option<&'a mut R>);
+
+impl<R: Arguments> Arguments for Both<'_, R> {
+    #[inline]
+    fn piece(&mut self, bytes: &[u8]) {
+        self.0.piece(bytes);
+        self.1.iter_mut().for_each(|other| other.piece(bytes));
+    }
+
+    #[inline]
+    fn end_argument(&mut self) {
+        self.0.end_argument();
+        self.1.iter_mut().for_each(|other| other.end_argument());
+    }
 }
 
 /// Whether a connection could be closed now without loss.
@@ -45,8 +71,14 @@ pub enum Standing {
 impl Pairing {
     /// Notes bytes that went to the server at `now`. Calls `lists` for each request whose reply
     /// holds cluster addresses, with its number, counted from 1.
-    pub fn sent(&mut self, bytes: &[u8], now: Instant, lists: impl FnMut(u64, Listing)) {
-        if !self.given_up && self.count_requests(bytes, now, lists).is_err() {
+    pub fn sent(
+        &mut self,
+        bytes: &[u8],
+        now: Instant,
+        observer: Option<&mut impl Requests>,
+        lists: impl FnMut(u64, Listing),
+    ) {
+        if !self.given_up && self.count_requests(bytes, now, observer, lists).is_err() {
             self.give_up();
         }
     }
@@ -70,10 +102,14 @@ impl Pairing {
         self.timed.front().map(|batch| batch.sent)
     }
 
+    pub fn is_mid_request(&self) -> bool {
+        !self.requests.is_between_requests()
+    }
+
     pub fn standing(&self) -> Standing {
         if self.given_up {
             Standing::Unknown
-        } else if self.in_transaction || !self.requests.is_between_requests() {
+        } else if self.transaction.is_some() || self.is_mid_request() {
             Standing::Asking
         } else if self.answered < self.asked {
             Standing::AwaitingReplies
@@ -86,17 +122,30 @@ impl Pairing {
         &mut self,
         mut bytes: &[u8],
         now: Instant,
+        mut observer: Option<&mut impl Requests>,
         mut lists: impl FnMut(u64, Listing),
     ) -> Result<(), Unframed> {
         let asked_before = self.asked;
-        while self.requests.next(&mut bytes, &mut self.classifier)?.is_some() {
+        while self
+            .requests
+            .next(&mut bytes, &mut Both(&mut self.classifier, observer.as_deref_mut()))?
+            .is_some()
+        {
+            observer.iter_mut().for_each(|observer| observer.end_request(self.db));
             self.asked += 1;
             match self.classifier.finish() {
                 Effect::Ordinary => {}
                 Effect::Blocks => self.excused_until = self.asked,
                 Effect::EndsPairing => return Err(Unframed),
-                Effect::OpensTransaction => self.in_transaction = true,
-                Effect::ClosesTransaction => self.in_transaction = false,
+                Effect::OpensTransaction => self.transaction = self.transaction.or(Some(self.db)),
+                Effect::RunsTransaction => {
+                    self.db_before = (self.asked, self.transaction.take().unwrap_or(self.db))
+                }
+                Effect::DropsTransaction => self.db = self.transaction.take().unwrap_or(self.db),
+                Effect::Resets => (self.db, self.transaction) = (0, None),
+                Effect::Selects(db) => {
+                    self.db_before = (self.asked, std::mem::replace(&mut self.db, db))
+                }
                 Effect::Lists(listing) => lists(self.asked, listing),
             }
         }
@@ -122,6 +171,9 @@ impl Pairing {
                 return Err(Unframed);
             }
             self.answered += 1;
+            if kind == FrameKind::Error && self.db_before.0 == self.answered {
+                self.db = self.db_before.1;
+            }
             if let Some(&batch) = self.timed.front()
                 && batch.last_request == self.answered
             {
@@ -144,14 +196,49 @@ mod tests {
 
     use super::*;
 
+    struct Dbs(Vec<u32>);
+
+    impl Arguments for Dbs {
+        fn piece(&mut self, _: &[u8]) {}
+
+        fn end_argument(&mut self) {}
+    }
+
+    impl Requests for Dbs {
+        fn end_request(&mut self, db: u32) {
+            self.0.push(db);
+        }
+    }
+
+    #[test]
+    fn the_db_follows_only_what_the_server_accepted() {
+        let (mut pairing, mut dbs) = (Pairing::default(), Dbs(Vec::new()));
+        for (requests, replies, db) in [
+            ("SELECT 3\n", "+OK\r\n", 3),
+            ("SELECT 99\n", "-ERR\r\n", 3),
+            ("MULTI\nSELECT 4\nDISCARD\n", "+OK\r\n+QUEUED\r\n+OK\r\n", 3),
+            ("MULTI\nSELECT 5\nEXEC\n", "+OK\r\n+QUEUED\r\n*1\r\n+OK\r\n", 5),
+            ("RESET\n", "+RESET\r\n", 0),
+        ] {
+            for (requests, replies) in [(requests, replies), ("GET a\n", ":1\r\n")] {
+                pairing.sent(requests.as_bytes(), Instant::now(), Some(&mut dbs), |_, _| ());
+                pairing.received(replies.as_bytes(), |_| ());
+            }
+            assert_eq!(dbs.0.last(), Some(&db), "{requests}");
+        }
+    }
+
     /// Plays `> request`, `< reply` and `stall` steps. Gives the steps whose batches were timed.
     fn timed_steps(steps: &[&str]) -> Vec<u64> {
         let (mut pairing, start, mut timed) = (Pairing::default(), Instant::now(), Vec::new());
         for (index, step) in (0..).zip(steps) {
             match step.split_at(2) {
-                ("> ", bytes) => {
-                    pairing.sent(bytes.as_bytes(), start + Duration::from_secs(index), |_, _| ())
-                }
+                ("> ", bytes) => pairing.sent(
+                    bytes.as_bytes(),
+                    start + Duration::from_secs(index),
+                    None::<&mut Dbs>,
+                    |_, _| (),
+                ),
                 ("< ", bytes) => {
                     pairing.received(bytes.as_bytes(), |sent| timed.push((sent - start).as_secs()))
                 }
@@ -203,7 +290,8 @@ mod tests {
     #[test]
     fn memory_is_bounded_however_much_is_in_flight() {
         let mut pairing = Pairing::default();
-        (0..10_000).for_each(|_| pairing.sent(b"PING\n", Instant::now(), |_, _| ()));
+        (0..10_000)
+            .for_each(|_| pairing.sent(b"PING\n", Instant::now(), None::<&mut Dbs>, |_, _| ()));
         assert_eq!(pairing.timed.len(), MOST_TIMED_BATCHES);
     }
 }

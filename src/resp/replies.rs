@@ -7,6 +7,7 @@ use super::header::{Header, Length, take};
 pub enum FrameKind {
     /// Answers a request.
     Reply,
+    Error,
     /// Sent unasked, such as a tracking invalidation.
     Push,
 }
@@ -87,7 +88,11 @@ impl ReplyFramer {
     fn begin_element(&mut self, type_byte: u8) -> Result<(), Unframed> {
         self.open_elements = self.open_elements.max(1);
         if self.kind.is_none() && self.open_elements == 1 && type_byte != b'|' {
-            self.kind = Some(if type_byte == b'>' { FrameKind::Push } else { FrameKind::Reply });
+            self.kind = Some(match type_byte {
+                b'>' => FrameKind::Push,
+                b'-' | b'!' => FrameKind::Error,
+                _ => FrameKind::Reply,
+            });
         } else if type_byte == b'>' {
             return Err(Unframed);
         }
@@ -145,7 +150,8 @@ mod tests {
                 let mut bytes = vec![0; frame.encode_len(false)];
                 let length = encode(&mut bytes, frame, false).unwrap();
                 stream.extend(&bytes[..length]);
-                expected.push((stream.len(), FrameKind::Reply));
+                let is_error = matches!(frame, OwnedFrame::Error(_));
+                expected.push((stream.len(), if is_error { FrameKind::Error } else { FrameKind::Reply }));
             }
             prop_assert_eq!(frames(&stream, chunk), Ok(expected));
         }

@@ -2,11 +2,12 @@
 
 use std::fs::File;
 use std::io::IsTerminal;
-use std::net::{IpAddr, Ipv4Addr};
+
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tracing::{info, warn};
@@ -14,7 +15,9 @@ use tracing::{info, warn};
 use super::handover::{self, Predecessor};
 use crate::admin::{self, Api, Presence};
 use crate::config::{Config, Flags, LogFormat};
-use crate::jobs::{Manager, Runner, Store};
+use crate::control::Target;
+use crate::jobs::{Host, Manager, Store};
+use crate::policy::{Policies, Scheduler};
 use crate::proxy::{Listeners, Proxy, ProxySettings};
 use crate::upstream::{Access, Deployment, Dialer, Endpoint, server_config};
 
@@ -41,6 +44,7 @@ struct Sidecar {
     presence: Presence,
     proxy: Arc<Proxy>,
     manager: Arc<Manager>,
+    policies: Arc<Mutex<Policies>>,
 }
 
 pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Result<()> {
@@ -58,8 +62,12 @@ pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Resu
     let opened = listeners.open(&format!("admin {admin}"), admin);
     let (admin_socket, admin) =
         opened.with_context(|| format!("cannot listen on {admin} for the admin API"))?;
+    ensure!(
+        !admin.is_public() || config.serve.public_admin,
+        "{admin} is a public address, and the admin API has no TLS: listen on loopback, or pass --public-admin"
+    );
     let mut sidecar = Sidecar::start(flags, config, access, &admin, &listeners)?;
-    let api = Api::new(token, sidecar.proxy.clone(), sidecar.manager.clone())?;
+    let api = Api::new(token, admin.clone(), sidecar.proxy.clone(), sidecar.manager.clone())?;
     let close_admin = start_admin(admin_socket.into(), api)?;
     listeners.close_unclaimed();
     sidecar.announce();
@@ -74,6 +82,7 @@ pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Resu
         Err(error) => warn!("no other sidecar will be able to take over from this one: {error}"),
     }
     predecessor.into_iter().for_each(Predecessor::dismiss);
+    sidecar.start_scheduler();
     info!(
         "listening on {}, admin on {admin}, upstream {}",
         sidecar.presence.listen, sidecar.presence.upstream
@@ -163,11 +172,7 @@ impl Sidecar {
     ) -> Result<Self> {
         let serve = &config.serve;
         let upstream = access.address.clone();
-        let deployment = Deployment::new(
-            Dialer::new(access)?,
-            config.target.unwrap_or_default(),
-            config.replica_patience,
-        );
+        let deployment = Deployment::new(Dialer::new(access)?, config.tuning(Target::Auto));
         let deployment = Arc::new(deployment);
         let settings = ProxySettings {
             listen: serve.listen.clone(),
@@ -184,25 +189,20 @@ impl Sidecar {
         let manager = Manager::new(
             Store::new(&config.state_dir),
             deployment,
-            Runner::Sidecar,
-            config.protect.clone(),
+            Host::Sidecar(proxy.watchlist()),
+            config.rules.clone(),
         );
-        let admin = match admin {
-            Endpoint::Tcp { host, port }
-                if host.parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified()) =>
-            {
-                Endpoint::tcp(&Ipv4Addr::LOCALHOST.to_string(), *port)
-            }
-            reachable => reachable.clone(),
-        };
+        let admin = admin.reachable();
         let (pid, listen, protect) =
-            (std::process::id(), proxy.address().clone(), config.protect.clone());
+            (std::process::id(), proxy.address().clone(), config.rules.protect.clone());
+        let policies = Arc::new(Mutex::new(config.policies.clone()));
         Ok(Self {
             flags,
             config,
             presence: Presence { pid, listen, admin, upstream, protect },
             proxy,
             manager,
+            policies,
         })
     }
 
@@ -221,7 +221,7 @@ impl Sidecar {
             Ok(new) => new,
             Err(error) => return warn!("the old settings stay in force: {error:#}"),
         };
-        let old = &mut self.config;
+        let old = &self.config;
         if (&new.serve, &new.upstream, &new.login, &new.state_dir)
             != (&old.serve, &old.upstream, &old.login, &old.state_dir)
         {
@@ -229,15 +229,25 @@ impl Sidecar {
                 "addresses, credentials and the other start-up settings change only with a restart or --takeover"
             );
         }
-        let deployment = self.manager.deployment();
-        deployment.set_target(new.target.unwrap_or_default());
-        deployment.set_replica_patience(new.replica_patience);
-        if new.protect != self.presence.protect {
-            self.presence.protect = new.protect.clone();
-            self.manager.set_protect(new.protect);
-            self.announce();
-        }
+        self.manager.deployment().tune(new.tuning(Target::Auto));
+        self.presence.protect = new.rules.protect.clone();
+        self.announce();
+        self.manager.set_rules(new.rules);
+        *self.policies.lock() = new.policies;
         info!("settings reloaded");
+    }
+
+    /// On a thread of its own, since starting a job may wait for a server.
+    fn start_scheduler(&self) {
+        let mut scheduler = Scheduler::new(&self.config.state_dir, self.manager.clone());
+        let (proxy, policies) = (self.proxy.clone(), self.policies.clone());
+        std::thread::spawn(move || {
+            while !proxy.is_draining() {
+                let policies = policies.lock().clone();
+                scheduler.tick(&policies);
+                std::thread::sleep(2 * TICK);
+            }
+        });
     }
 
     fn stop(&self, events: &mpsc::Receiver<Event>) {
@@ -249,7 +259,7 @@ impl Sidecar {
             if Instant::now() >= deadline || events.recv_timeout(DRAIN_POLL) == Ok(Event::Stop) {
                 return warn!(
                     "closing {} connections that were still in use",
-                    self.proxy.connections().0
+                    self.proxy.traffic().open
                 );
             }
         }

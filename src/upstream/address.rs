@@ -1,6 +1,7 @@
 //! Upstream URLs.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -24,6 +25,24 @@ pub enum Endpoint {
 impl Endpoint {
     pub fn tcp(host: &str, port: u16) -> Self {
         Self::Tcp { host: host.trim_matches(['[', ']']).into(), port }
+    }
+
+    /// Whether a listener bound to this address can be reached from another machine.
+    pub fn is_public(&self) -> bool {
+        matches!(self, Self::Tcp { host, .. } if !host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback()))
+    }
+
+    /// Where a listener bound to this address is reached from its own machine.
+    #[must_use]
+    pub fn reachable(&self) -> Self {
+        match self {
+            Self::Tcp { host, port }
+                if host.parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified()) =>
+            {
+                Self::tcp("127.0.0.1", *port)
+            }
+            other => other.clone(),
+        }
     }
 }
 

@@ -22,16 +22,24 @@ pub struct Deployment {
 
 struct Nodes {
     by_endpoint: BTreeMap<Endpoint, Arc<Node>>,
-    target: Target,
-    replica_patience: Duration,
+    tuning: Tuning,
+}
+
+/// The settings that can change while a sidecar runs.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Tuning {
+    pub target: Target,
+    /// Of each server's time, for all jobs together.
+    pub max_share: f64,
+    /// How long a replica that makes no progress may hold jobs.
+    pub replica_patience: Duration,
 }
 
 impl Deployment {
-    /// `replica_patience` is how long a replica that makes no progress may hold jobs.
-    pub fn new(dialer: Dialer, target: Target, replica_patience: Duration) -> Self {
+    pub fn new(dialer: Dialer, tuning: Tuning) -> Self {
         Self {
             dialer: Arc::new(dialer),
-            nodes: Mutex::new(Nodes { by_endpoint: BTreeMap::new(), target, replica_patience }),
+            nodes: Mutex::new(Nodes { by_endpoint: BTreeMap::new(), tuning }),
             known: Mutex::default(),
             scouts: Mutex::default(),
         }
@@ -41,29 +49,21 @@ impl Deployment {
         &self.dialer
     }
 
-    pub fn target(&self) -> Target {
-        self.nodes.lock().target
+    pub fn tuning(&self) -> Tuning {
+        self.nodes.lock().tuning
     }
 
-    pub fn set_target(&self, target: Target) {
+    pub fn tune(&self, tuning: Tuning) {
         let mut nodes = self.nodes.lock();
-        nodes.target = target;
-        nodes.by_endpoint.values().for_each(|node| node.set_target(target));
-    }
-
-    pub fn replica_patience(&self) -> Duration {
-        self.nodes.lock().replica_patience
-    }
-
-    pub fn set_replica_patience(&self, patience: Duration) {
-        self.nodes.lock().replica_patience = patience;
+        nodes.tuning = tuning;
+        nodes.by_endpoint.values().for_each(|node| node.tune(tuning));
     }
 
     /// The one controller of the server at `endpoint`, started on first use.
     pub fn node(&self, endpoint: &Endpoint) -> Arc<Node> {
         let mut nodes = self.nodes.lock();
-        let target = nodes.target;
-        let start = || Node::start(self.dialer.clone(), endpoint.clone(), target);
+        let tuning = nodes.tuning;
+        let start = || Node::start(self.dialer.clone(), endpoint.clone(), tuning);
         nodes.by_endpoint.entry(endpoint.clone()).or_insert_with(start).clone()
     }
 
@@ -109,8 +109,7 @@ impl Deployment {
         let seed = &self.dialer.access().address.endpoints[0];
         let mut last = Err(Fault::Silent);
         for endpoint in known.members.iter().map(|member| &member.endpoint).chain([seed]) {
-            let connect = || self.dialer.connect(endpoint, 0, "topology");
-            last = self.scout(endpoint, connect, |link| Topology::of_cluster(link, endpoint));
+            last = self.ask(endpoint, |link| Topology::of_cluster(link, endpoint));
             // A node that was taken out of the cluster knows of no slots.
             if last.as_ref().is_ok_and(|seen| seen.primaries().any(|node| !node.slots.is_empty())) {
                 break;
@@ -142,6 +141,15 @@ impl Deployment {
         let is_failing_over = views.iter().any(|(_, view)| view.is_failing_over);
         let (_, latest) = views.into_iter().max_by_key(|(epoch, _)| *epoch).ok_or(failure)?;
         Ok(Topology { is_failing_over, ..latest })
+    }
+
+    /// Asks a server something on a connection that is kept for the purpose.
+    pub fn ask<T>(
+        &self,
+        endpoint: &Endpoint,
+        ask: impl FnOnce(&mut Link) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        self.scout(endpoint, || self.dialer.connect(endpoint, 0, "topology"), ask)
     }
 
     fn scout<T>(

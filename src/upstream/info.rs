@@ -29,6 +29,14 @@ impl Info {
         self.text(name) == Some(value)
     }
 
+    /// Memory in use as a part of `maxmemory`, if that is set.
+    pub fn fullness(&self) -> Option<f64> {
+        Some(
+            self.number::<f64>("used_memory")?
+                / self.number::<f64>("maxmemory").filter(|max| *max > 0.0)?,
+        )
+    }
+
     /// Fields such as `db0:keys=1,expires=0`, each with its number.
     pub fn numbered(&self, stem: &str) -> impl Iterator<Item = (u32, Self)> {
         self.fields().filter_map(move |(field, value)| {

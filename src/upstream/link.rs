@@ -140,6 +140,10 @@ impl Link {
         commands: usize,
     ) -> Result<Vec<Result<Value, Fault>>, Fault> {
         self.0.send_packed_command(packed)?;
+        self.receive(commands)
+    }
+
+    pub fn receive(&mut self, commands: usize) -> Result<Vec<Result<Value, Fault>>, Fault> {
         let reply = |_| {
             Ok(match self.0.recv_response()? {
                 Value::ServerError(error) => Err(Fault::from(&error)),
@@ -174,10 +178,8 @@ impl Link {
             return Ok(Some(count));
         }
         let keyspace = self.info(&["keyspace"])?;
-        Ok(keyspace
-            .numbered("db")
-            .find(|(number, _)| *number == db)
-            .and_then(|(_, it)| it.number("keys")))
+        let fields = keyspace.numbered("db").find(|(number, _)| *number == db);
+        Ok(fields.and_then(|(_, fields)| fields.number("keys")))
     }
 
     /// The named sections, one call each, since servers before 7.0 take no more.

@@ -6,11 +6,11 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
 use super::pressure::Pressure;
-use super::{Dialer, Endpoint, Fault, Link};
-use crate::control::{Hold, Law, Sensor, Target, Throttle, Window};
+use super::readings::{Counters, Distribution, History};
+use super::{Dialer, Endpoint, Fault, Link, Reading, Second, Tuning};
+use crate::control::{Hold, Law, Sensor, Throttle, Window};
 use crate::units::milliseconds;
 
 const BUSY_TICK: Duration = Duration::from_millis(20);
@@ -22,40 +22,14 @@ const IDLE_PROBES: Duration = Duration::from_millis(250);
 const ENOUGH_SAMPLES_PER_SECOND: u64 = 1000;
 const RECONNECT_AFTER: Duration = Duration::from_millis(200);
 
-/// How a server is doing. Latencies are of the last whole second.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Reading {
-    pub server: Endpoint,
-    /// Why the probe fails, if it does.
-    pub error: Option<String>,
-    pub client_samples: u64,
-    pub client_p99_ms: Option<f64>,
-    pub probe_p99_ms: Option<f64>,
-    pub baseline_p99_ms: Option<f64>,
-    pub target_ms: f64,
-    pub slice_ms: f64,
-    /// The part of the server's time that jobs may take, and the part that they took.
-    pub share: f64,
-    pub used_share: f64,
-    pub depth: usize,
-    pub hold: Option<Hold>,
-}
-
-#[derive(Debug, Default)]
-struct LastSecond {
-    client_samples: u64,
-    client_p99: Option<Duration>,
-    probe_p99: Option<Duration>,
-    used_share: f64,
-}
-
 pub struct Node {
+    pub counters: Counters,
     endpoint: Endpoint,
     sensor: Arc<Sensor>,
     throttle: Throttle,
     law: Mutex<Law>,
     pressure: Mutex<Pressure>,
-    last_second: Mutex<LastSecond>,
+    history: Mutex<History>,
     probe_error: Mutex<Option<Fault>>,
     users: AtomicUsize,
     threads: OnceLock<[Thread; 2]>,
@@ -65,15 +39,18 @@ pub struct Node {
 pub struct InUse(Arc<Node>);
 
 impl Node {
-    pub(super) fn start(dialer: Arc<Dialer>, endpoint: Endpoint, target: Target) -> Arc<Self> {
-        let (sensor, law) = (Arc::new(Sensor::default()), Law::new(target, Instant::now()));
+    pub(super) fn start(dialer: Arc<Dialer>, endpoint: Endpoint, tuning: Tuning) -> Arc<Self> {
+        let (sensor, mut law) =
+            (Arc::new(Sensor::default()), Law::new(tuning.target, Instant::now()));
+        law.set_max_share(tuning.max_share);
         let node = Arc::new(Self {
             endpoint,
             throttle: Throttle::new(law.allowance(), sensor.clone()),
             sensor,
             law: Mutex::new(law),
             pressure: Mutex::default(),
-            last_second: Mutex::default(),
+            history: Mutex::default(),
+            counters: Counters::default(),
             probe_error: Mutex::default(),
             users: AtomicUsize::new(0),
             threads: OnceLock::new(),
@@ -110,9 +87,10 @@ impl Node {
         self.users.load(Relaxed) > 0
     }
 
-    pub(super) fn set_target(&self, target: Target) {
+    pub(super) fn tune(&self, tuning: Tuning) {
         let mut law = self.law.lock();
-        law.set_target(target);
+        law.set_target(tuning.target);
+        law.set_max_share(tuning.max_share);
         self.throttle.allow(law.allowance());
     }
 
@@ -142,13 +120,13 @@ impl Node {
 
     pub fn reading(&self) -> Reading {
         let baseline_p99 = self.law.lock().baseline_p99();
-        let (allowance, last) = (self.throttle.allowance(), self.last_second.lock());
+        let (allowance, last) = (self.throttle.allowance(), self.history.lock().last());
         Reading {
             server: self.endpoint.clone(),
             error: self.probe_error.lock().as_ref().map(Fault::to_string),
             client_samples: last.client_samples,
-            client_p99_ms: last.client_p99.map(milliseconds),
-            probe_p99_ms: last.probe_p99.map(milliseconds),
+            client_p99_ms: last.client_p99_ms,
+            probe_p99_ms: last.probe_p99_ms,
             baseline_p99_ms: baseline_p99.map(milliseconds),
             target_ms: milliseconds(allowance.target),
             slice_ms: milliseconds(allowance.slice),
@@ -159,10 +137,20 @@ impl Node {
         }
     }
 
+    /// Oldest first.
+    pub fn last_seconds(&self, count: usize) -> Vec<Second> {
+        let seconds = &self.history.lock().seconds;
+        seconds.iter().skip(seconds.len().saturating_sub(count)).cloned().collect()
+    }
+
+    pub fn client_latencies(&self) -> Distribution {
+        self.history.lock().clients.clone()
+    }
+
     fn mean_probe_gap(&self) -> Duration {
         if !self.is_in_use() {
             IDLE_PROBES
-        } else if self.last_second.lock().client_samples >= ENOUGH_SAMPLES_PER_SECOND {
+        } else if self.history.lock().last().client_samples >= ENOUGH_SAMPLES_PER_SECOND {
             SPARSE_PROBES
         } else {
             DENSE_PROBES
@@ -186,7 +174,8 @@ impl Drop for InUse {
 
 fn govern(node: &Weak<Node>) {
     let (mut window, mut second) = (Window::default(), Window::default());
-    let (mut second_began, mut busy_before) = (Instant::now(), Duration::ZERO);
+    let (mut second_began, mut busy_before, mut changed_before) =
+        (Instant::now(), Duration::ZERO, 0);
     while let Some(node) = node.upgrade() {
         thread::park_timeout(if node.is_in_use() { BUSY_TICK } else { IDLE_TICK });
         window.clear();
@@ -199,15 +188,13 @@ fn govern(node: &Weak<Node>) {
 
         second.add(&window);
         if now - second_began >= Duration::from_secs(1) {
-            let busy = node.throttle.busy();
-            *node.last_second.lock() = LastSecond {
-                client_samples: second.clients.count(),
-                client_p99: second.clients.p99(),
-                probe_p99: second.probes.p99(),
-                used_share: (busy - busy_before).div_duration_f64(now - second_began).min(1.0),
-            };
+            let (busy, changed) = (node.throttle.busy(), node.counters.changed.load(Relaxed));
+            let length = (now - second_began).as_secs_f64();
+            let used_share = ((busy - busy_before).as_secs_f64() / length).min(1.0);
+            let rate = (changed - changed_before) as f64 / length;
+            node.history.lock().add(&second, node.throttle.allowance().target, used_share, rate);
             second.clear();
-            (second_began, busy_before) = (now, busy);
+            (second_began, busy_before, changed_before) = (now, busy, changed);
         }
     }
 }

@@ -2,100 +2,149 @@
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
 use redis::Value;
 
-use super::Terrain;
 use super::script::Script;
+use super::{Copies, Terrain};
+use crate::backup::Copy;
 use crate::control::Sizer;
+use crate::jobs::Spec;
 use crate::jobs::interrupt::Interrupt;
 use crate::jobs::wire::{Unanswered, Wire};
-use crate::jobs::{Spec, Task};
 use crate::keys::Key;
 use crate::upstream::{Fault, Slots, pack};
 
-/// Under the 3,999 arguments of ElastiCache Serverless, and the 8,000 of Lua's `unpack`.
+/// With a copy's two arguments, under the 3,999 of ElastiCache Serverless. Alone, they can be more.
+const LARGEST_COMPARING_BATCH: usize = 1300;
 const LARGEST_BATCH: usize = 3900;
-/// Bounds what one batch adds to a replica's buffer.
-const LARGEST_BATCH_BYTES: usize = 256 << 10;
+/// Bounds what one batch adds to a replica's buffer, and the stall when values suddenly grow.
+const LARGEST_BATCH_BYTES: usize = 128 << 10;
 const SHARED_CLOCK: &str = "its value is a small integer, which shares one idle clock with others; --trust-idle goes on regardless";
+const GIANT: &str = "it is too large to copy without a stall; --backup-max-size raises the limit";
+const TOO_OLD: &str = "this server cannot read the backup's values: they come from a newer server, or from another kind";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Step {
+    /// Finds what `Change` would do.
+    Look,
+    Copy,
+    Change,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) enum Outcome {
-    /// Changed, or in a dry run: would be.
+    /// Changed or copied, or in a dry run: would be.
     Taken,
     Missing,
     /// It fails a condition.
     Unfit,
+    /// It is not restored, because it exists.
+    Existing,
+    /// It no longer equals its copy.
+    Stale,
     Refused(Box<str>),
     Moved,
     /// Nothing happened to it, and it should be sent again.
     Again,
 }
 
+#[derive(Default)]
 pub(super) struct Answered {
     pub outcomes: Vec<Outcome>,
     /// How many of the `Taken` were in fact missing. One UNLINK of many does not say which.
     pub vanished: u64,
+    /// Of the `Taken`, in order, after `Step::Copy`.
+    pub copies: Vec<Copy>,
     /// What kept some of the keys from being dealt with.
     pub interrupt: Option<Interrupt>,
 }
 
 /// Which keys may share a command.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Grouping {
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Grouping {
     Together,
     BySlot,
     OneByOne,
 }
 
+enum Command {
+    Unlink,
+    Exists,
+    Script(Box<Script>),
+    Restore {
+        replace: bool,
+    },
+    /// EXISTS, to find what `Restore` would do.
+    Absent,
+}
+
 pub(super) struct Batcher<'a> {
     spec: &'a Spec,
-    terrain: Terrain,
-    since: Instant,
-    /// Only where a key's name is not enough. Otherwise UNLINK does it, or EXISTS in a dry run.
-    script: Option<Script>,
-    pub grouping: Grouping,
+    is_cluster: bool,
+    command: Command,
+    grouping: Grouping,
     sizer: Sizer,
+    /// The script takes only so many large keys at once, and sending more is waste.
+    most_useful: usize,
     packed: Vec<u8>,
 }
 
 impl<'a> Batcher<'a> {
-    pub(super) fn new(spec: &'a Spec, terrain: Terrain) -> Self {
-        let needs_script = spec.select.has_conditions() || spec.task == Task::Expire;
+    pub(super) fn new(spec: &'a Spec, step: Step, terrain: Terrain) -> Self {
+        let copies = spec.backup.is_some() && step != Step::Look;
+        let command = match (&spec.restore, step) {
+            (Some(_), Step::Look) => Command::Absent,
+            (Some(restore), _) => Command::Restore { replace: restore.replace },
+            _ if copies || spec.select.has_conditions() || spec.expire.is_some() => {
+                Command::Script(Script::new(spec, step, terrain).into())
+            }
+            (None, Step::Look) => Command::Exists,
+            (None, _) => Command::Unlink,
+        };
+        let grouping = match command {
+            Command::Exists | Command::Absent | Command::Restore { .. } => Grouping::OneByOne,
+            _ if terrain.is_cluster => Grouping::BySlot,
+            _ => Grouping::Together,
+        };
+        let sizer = Sizer::up_to(if copies { LARGEST_COMPARING_BATCH } else { LARGEST_BATCH });
         Self {
             spec,
-            terrain,
-            since: Instant::now(),
-            script: needs_script.then(|| Script::new(spec, terrain.idle)),
-            grouping: if terrain.is_cluster { Grouping::BySlot } else { Grouping::Together },
-            sizer: Sizer::up_to(LARGEST_BATCH),
+            is_cluster: terrain.is_cluster,
+            command,
+            grouping,
+            sizer,
+            most_useful: usize::MAX,
             packed: Vec::new(),
         }
     }
 
-    pub(super) fn uses_script(&self) -> bool {
-        self.script.is_some()
+    /// Whether a look can tell anything that the source has not.
+    pub(super) fn is_informative(&self) -> bool {
+        match self.command {
+            Command::Exists => self.spec.select.keys_from.is_some(),
+            Command::Absent => self.spec.restore.as_ref().is_some_and(|restore| !restore.replace),
+            _ => true,
+        }
     }
 
     /// From now on, tells exactly which keys were missing.
     pub(super) fn be_exact(&mut self) {
-        if !self.uses_script() {
+        if matches!(self.command, Command::Unlink) {
             self.grouping = Grouping::OneByOne;
         }
     }
 
     pub(super) fn appetite(&self, wire: &Wire) -> usize {
-        wire.fit(&self.sizer)
+        wire.fit(&self.sizer).min(self.most_useful)
     }
 
     /// How many of the last of `keys` to send next. What does not fit at once is split evenly.
-    pub(super) fn next_size(&self, keys: &[Key], wire: &Wire) -> usize {
+    pub(super) fn next_size(&self, keys: &[Key], copies: &Copies, wire: &Wire) -> usize {
         let even = keys.len().div_ceil(keys.len().div_ceil(self.appetite(wire)));
         let mut bytes = 0;
         let fits = |key: &&Key| {
-            bytes += key.len();
+            bytes += weight(key, copies);
             bytes <= LARGEST_BATCH_BYTES
         };
         keys.iter().rev().take(even).take_while(fits).count().max(1)
@@ -105,30 +154,29 @@ impl<'a> Batcher<'a> {
     pub(super) fn send(
         &mut self,
         keys: &mut [Key],
+        copies: &Copies,
         wire: &mut Wire,
     ) -> Result<Answered, Unanswered> {
         wire.gauges.batch.store(keys.len(), Relaxed);
         let groups = self.group(keys);
-        self.pack(keys, &groups);
+        self.packed.clear();
+        groups.iter().for_each(|group| self.pack(&keys[group.clone()], copies));
         let replies = wire.slice(&self.packed, groups.len(), keys.len(), &mut self.sizer)?;
         let mut answered =
-            Answered { outcomes: Vec::with_capacity(keys.len()), vanished: 0, interrupt: None };
+            Answered { outcomes: Vec::with_capacity(keys.len()), ..Answered::default() };
         for (group, reply) in groups.into_iter().zip(replies) {
-            let outcome = match reply {
-                Ok(Value::BulkString(letters)) if letters.len() == group.len() => {
-                    answered.outcomes.extend(letters.into_iter().map(outcome_of_letter));
-                    continue;
-                }
-                Ok(Value::Int(0)) => Outcome::Missing,
-                Ok(Value::Int(found)) => {
-                    answered.vanished += (group.len() as u64).saturating_sub(found as u64);
-                    Outcome::Taken
-                }
-                Ok(_) => self.recover(Fault::unexpected("a batch"), group.len(), &mut answered),
-                Err(fault) => self.recover(fault, group.len(), &mut answered),
-            };
-            answered.outcomes.resize(group.end, outcome);
+            if let Err(fault) = reply.and_then(|reply| self.read(reply, group.len(), &mut answered))
+            {
+                let outcome = self.recover(fault, group.len(), &mut answered);
+                answered.outcomes.resize(group.end, outcome);
+            }
         }
+        let left = answered.outcomes.iter().filter(|outcome| **outcome == Outcome::Again).count();
+        self.most_useful = if left > 0 {
+            keys.len() - left + 1
+        } else {
+            self.most_useful.saturating_add(self.most_useful / 8 + 1)
+        };
         Ok(answered)
     }
 
@@ -146,34 +194,80 @@ impl<'a> Batcher<'a> {
         lengths.into_iter().scan(0, range).collect()
     }
 
-    fn pack(&mut self, keys: &[Key], groups: &[Range<usize>]) {
-        self.packed.clear();
-        if let Some(script) = &mut self.script {
-            script.set_idle_trust(self.terrain.idle.after(self.since.elapsed()));
-        }
-        let plain: &[u8] = if self.spec.execute { b"UNLINK" } else { b"EXISTS" };
-        for group in groups {
-            let names = keys[group.clone()].iter().map(Vec::as_slice);
-            match &mut self.script {
-                Some(script) => script.pack(&mut self.packed, names),
-                None => pack(&mut self.packed, [plain].into_iter().chain(names)),
+    fn pack(&mut self, keys: &[Key], copies: &Copies) {
+        let (out, names) = (&mut self.packed, keys.iter().map(Vec::as_slice));
+        match &mut self.command {
+            Command::Unlink => pack(out, [&b"UNLINK"[..]].into_iter().chain(names)),
+            Command::Exists | Command::Absent => pack(out, [b"EXISTS", &keys[0][..]]),
+            Command::Script(script) => script.pack(out, keys, copies),
+            Command::Restore { replace } => {
+                let (copy, mut digits) = (&copies[&keys[0]], itoa::Buffer::new());
+                let words = [
+                    b"RESTORE",
+                    &keys[0][..],
+                    digits.format(copy.expires_at.unwrap_or(0)).as_bytes(),
+                    &copy.dump,
+                ];
+                let options =
+                    [copy.expires_at.map(|_| &b"ABSTTL"[..]), replace.then_some(b"REPLACE")];
+                pack(out, words.into_iter().chain(options.into_iter().flatten()));
             }
         }
     }
 
+    /// Adds the outcomes of one command's `keys`.
+    fn read(&self, reply: Value, keys: usize, answered: &mut Answered) -> Result<(), Fault> {
+        let outcome = match (reply, &self.command) {
+            (Value::BulkString(letters), _) if letters.len() == keys => {
+                answered.outcomes.extend(letters.into_iter().map(outcome_of_letter));
+                return Ok(());
+            }
+            (Value::Array(items), Command::Script(_)) => {
+                let mut items = items.into_iter();
+                let letters = items.next().unwrap_or_default();
+                while let (Some(Value::BulkString(dump)), Some(Value::Int(at))) =
+                    (items.next(), items.next())
+                {
+                    answered.copies.push(Copy { dump, expires_at: (at > 0).then_some(at as u64) });
+                }
+                return self.read(letters, keys, answered);
+            }
+            (Value::Int(0), Command::Absent) | (Value::Okay, Command::Restore { .. }) => {
+                Outcome::Taken
+            }
+            (Value::Int(_), Command::Absent) => Outcome::Existing,
+            (Value::Int(0), _) => Outcome::Missing,
+            (Value::Int(found), _) => {
+                answered.vanished += (keys as u64).saturating_sub(found as u64);
+                Outcome::Taken
+            }
+            _ => return Err(Fault::unexpected("a batch")),
+        };
+        answered.outcomes.extend(std::iter::repeat_n(outcome, keys));
+        Ok(())
+    }
+
     /// The outcome for all keys of a command that failed.
     fn recover(&mut self, fault: Fault, keys: usize, answered: &mut Answered) -> Outcome {
-        match (fault, &mut self.script) {
+        match (fault, &mut self.command) {
             (Fault::KeyForbidden(why), _) if keys == 1 => return Outcome::Refused(why.into()),
-            (Fault::Moved, _) if self.terrain.is_cluster => return Outcome::Moved,
+            (Fault::Moved, _) if self.is_cluster => return Outcome::Moved,
+            (Fault::Other(why), Command::Restore { .. }) if why.starts_with("BUSYKEY") => {
+                return Outcome::Existing;
+            }
+            (Fault::Other(why), Command::Restore { .. })
+                if why.contains("DUMP payload") || why.contains("Bad data") =>
+            {
+                answered.interrupt = Some(Interrupt::Fatal(format!("{TOO_OLD} ({why})")));
+            }
             (Fault::KeyForbidden(_), _) => self.grouping = Grouping::OneByOne,
             // A service may look standalone and still shard, and not always by the usual slots.
             (Fault::CrossSlot, _) if keys > 1 && self.grouping == Grouping::Together => {
-                self.grouping = Grouping::BySlot;
+                self.grouping = Grouping::BySlot
             }
             (Fault::CrossSlot, _) if keys > 1 => self.grouping = Grouping::OneByOne,
-            (Fault::NoScript, Some(script)) => script.is_loaded = false,
-            (Fault::Forbidden(why), Some(_)) if !why.contains("this job needs") => {
+            (Fault::NoScript, Command::Script(script)) => script.is_loaded = false,
+            (Fault::Forbidden(why), Command::Script(_)) if !why.contains("this job needs") => {
                 let why = format!(
                     "this job needs Lua (EVAL and EVALSHA), which the server forbids: {why}"
                 );
@@ -185,10 +279,18 @@ impl<'a> Batcher<'a> {
     }
 }
 
+/// The bytes that a key adds to a batch.
+pub(super) fn weight(key: &Key, copies: &Copies) -> usize {
+    key.len() + copies.get(key).map_or(0, |copy| copy.dump.len())
+}
+
 fn outcome_of_letter(letter: u8) -> Outcome {
     match letter {
         b't' => Outcome::Taken,
         b'm' => Outcome::Missing,
+        b'a' => Outcome::Again,
+        b'c' => Outcome::Stale,
+        b'g' => Outcome::Refused(GIANT.into()),
         b's' => Outcome::Refused(SHARED_CLOCK.into()),
         _ => Outcome::Unfit,
     }

@@ -1,12 +1,9 @@
 //! Deletes keys or gives them a TTL, within the job's limits, and accounts for every one.
 
-use std::num::NonZeroU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use governor::clock::Clock;
-
-use super::batch::{Answered, Batcher, Outcome};
+use super::batch::{Answered, Batcher, Outcome, Step, weight};
 use super::{Action, Round, Terrain};
 use crate::jobs::Task;
 use crate::jobs::interrupt::Interrupt;
@@ -35,11 +32,11 @@ pub struct Change<'a> {
 
 impl<'a> Change<'a> {
     pub(in crate::jobs) fn new(job: &'a Job, terrain: Terrain) -> Result<Self, Interrupt> {
-        let journal = job.log.as_ref().map(|_| job.folder.journal()).transpose();
+        let journal = job.files.log.as_ref().map(|_| job.folder.journal()).transpose();
         let journal = journal.map_err(|error| Interrupt::disk("save the job's state", error))?;
-        let mut batcher = Batcher::new(&job.spec, terrain);
+        let mut batcher = Batcher::new(&job.spec, Step::Change, terrain);
         // A list may name many keys that do not exist, and those must stay out of the log.
-        if job.spec.select.keys_from.is_some() && job.log.is_some() {
+        if job.spec.select.keys_from.is_some() && job.files.log.is_some() {
             batcher.be_exact();
         }
         Ok(Self { job, terrain, batcher, journal })
@@ -51,16 +48,24 @@ impl<'a> Change<'a> {
         is_ours: impl Fn(&[u8]) -> bool,
         wire: &mut Wire,
     ) -> Result<(), Interrupt> {
+        // These need their copies, which are gone. The walk will come by them again.
+        if self.job.spec.backup.is_some() || self.job.spec.restore.is_some() {
+            let written_off = self.job.record.lock().write_off_doubts(self.job.files.log.as_ref());
+            return written_off.map_err(|error| Interrupt::disk("write the log", error));
+        }
         let mut keys = self.job.record.lock().ledger.take_doubts(is_ours);
-        let usual =
-            std::mem::replace(&mut self.batcher, Batcher::new(&self.job.spec, self.terrain));
+        let usual = std::mem::replace(
+            &mut self.batcher,
+            Batcher::new(&self.job.spec, Step::Change, self.terrain),
+        );
         self.batcher.be_exact();
         let mut outcome = Ok(());
         while !keys.is_empty() && outcome.is_ok() {
-            let batch = keys.split_off(keys.len() - self.batcher.next_size(&keys, wire));
-            outcome = self
-                .apply(batch, Attempt::AfterDoubt, wire, &mut Round::default())
-                .map(|again| keys.extend(again));
+            let round = &mut Round::default();
+            let batch =
+                keys.split_off(keys.len() - self.batcher.next_size(&keys, &round.copies, wire));
+            outcome =
+                self.apply(batch, Attempt::AfterDoubt, wire, round).map(|again| keys.extend(again));
         }
         self.batcher = usual;
         self.doubt(keys);
@@ -90,20 +95,10 @@ impl<'a> Change<'a> {
         }
     }
 
-    fn await_rate(&self, keys: usize, wire: &Wire) -> Result<(), Interrupt> {
-        let Some(((limiter, _), keys)) = self.job.rate.as_ref().zip(NonZeroU32::new(keys as u32))
-        else {
-            return Ok(());
-        };
-        while let Err(denied) = limiter.check_n(keys).expect("a batch is no larger than a burst") {
-            wire.sleep(denied.wait_time_from(limiter.clock().now()))?;
-        }
-        Ok(())
-    }
-
-    fn prepare(&mut self, batch: &[Key], wire: &mut Wire) -> Result<(), Interrupt> {
-        let bytes: usize = batch.iter().map(|key| key.len() + REPLICATED_OVERHEAD).sum();
-        wire.await_room(bytes as u64, self.job.deployment.replica_patience())?;
+    fn prepare(&mut self, batch: &[Key], wire: &mut Wire, round: &Round) -> Result<(), Interrupt> {
+        let bytes: usize =
+            batch.iter().map(|key| weight(key, &round.copies) + REPLICATED_OVERHEAD).sum();
+        wire.await_room(bytes as u64, self.job.deployment.tuning().replica_patience)?;
         let journaled = self.journal.as_mut().map_or(Ok(()), |journal| journal.write(batch));
         journaled.map_err(|error| Interrupt::disk("save the job's state", error))
     }
@@ -117,7 +112,9 @@ impl<'a> Change<'a> {
         wire: &mut Wire,
         round: &mut Round,
     ) -> Result<Vec<Key>, Interrupt> {
-        let sent = self.prepare(&batch, wire).map(|()| self.batcher.send(&mut batch, wire));
+        let sent = self
+            .prepare(&batch, wire, round)
+            .map(|()| self.batcher.send(&mut batch, &round.copies, wire));
         let (interrupt, may_have_run) = match sent {
             Ok(Ok(answered)) => return self.settle(batch, answered, attempt, wire, round),
             Ok(Err(Unanswered::MayHaveRun(fault))) => (fault.into(), true),
@@ -125,6 +122,7 @@ impl<'a> Change<'a> {
             Err(interrupt) => (interrupt, false),
         };
         if may_have_run || attempt == Attempt::AfterDoubt {
+            round.spend_copies(&batch);
             self.doubt(batch);
         } else {
             self.job.record.lock().ledger.release(batch.len());
@@ -135,7 +133,7 @@ impl<'a> Change<'a> {
     fn settle(
         &mut self,
         batch: Vec<Key>,
-        Answered { mut outcomes, vanished, interrupt }: Answered,
+        Answered { mut outcomes, vanished, interrupt, .. }: Answered,
         attempt: Attempt,
         wire: &Wire,
         round: &mut Round,
@@ -156,12 +154,14 @@ impl<'a> Change<'a> {
             }
         }
         let taken = round.sort_out(self.job, batch, outcomes, &mut again);
+        round.spend_copies(&taken);
         round.tally.missing += vanished;
-        if vanished > 0 && self.job.log.is_some() {
+        if vanished > 0 && self.job.files.log.is_some() {
             self.batcher.be_exact();
         }
         let changed = taken.len() as u64 - vanished - unconfirmed;
         wire.gauges.changed.fetch_add(changed, Relaxed);
+        wire.node.counters.changed.fetch_add(changed, Relaxed);
         let mut record = self.job.record.lock();
         record.ledger.changed += changed;
         record.ledger.unconfirmed += unconfirmed;
@@ -199,10 +199,13 @@ impl Action for Change<'_> {
         wire: &mut Wire,
         round: &mut Round,
     ) -> Result<(), Interrupt> {
+        // SCAN repeats keys when the table shrinks, and the log should not.
+        if self.job.files.log.is_some() {
+            keys.sort_unstable();
+            keys.dedup();
+        }
         while !keys.is_empty() {
-            let burst = self.job.rate.as_ref().map_or(usize::MAX, |(_, burst)| *burst);
-            let wanted = self.batcher.next_size(&keys, wire).min(burst);
-            self.await_rate(wanted, wire)?;
+            let wanted = self.job.pace(self.batcher.next_size(&keys, &round.copies, wire), wire)?;
             let batch = keys.split_off(keys.len() - self.grant(wanted, wire)?);
             keys.extend(self.apply(batch, Attempt::First, wire, round)?);
         }

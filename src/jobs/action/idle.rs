@@ -43,16 +43,6 @@ impl IdleTrust {
             most_plausible_seconds: uptime.filter(|_| was_reconfigured).map(|up| up + CLOCK_SLACK),
         })
     }
-
-    /// The same judgement, some time later.
-    #[must_use]
-    pub fn after(self, elapsed: Duration) -> Self {
-        Self {
-            most_plausible_seconds: self
-                .most_plausible_seconds
-                .map(|most| most + elapsed.as_secs()),
-        }
-    }
 }
 
 fn doubt(info: &Info, policy: &str, threshold: Duration) -> Option<&'static str> {

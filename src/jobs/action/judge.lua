@@ -1,24 +1,33 @@
 -- Checks each key's conditions and changes it, in one atomic step.
 -- No shebang: with one, a server over maxmemory would refuse the script.
--- Gives one letter a key: t taken, m missing, u unfit, s shares its idle clock with other keys.
-local change, wanted_type, ttl_over = ARGV[1], ARGV[2], tonumber(ARGV[3])
-local idle_over, idle_at_most, idle_is_trusted = tonumber(ARGV[4]), tonumber(ARGV[5]), ARGV[6] == '1'
-local size_over, size_samples = tonumber(ARGV[7]), ARGV[8]
-local pcall, type = redis.pcall, type
+--
+-- Gives one letter a key: t taken, m missing, u unfit, s shares its idle clock with other keys,
+-- g too large to copy, a left for another call, c changed since its copy.
+local step, wanted_type, ttl_over = ARGV[1], ARGV[2], tonumber(ARGV[3])
+local idle_over, idle_is_trusted = tonumber(ARGV[4]), ARGV[5] == '1'
+local size_over, size_samples = tonumber(ARGV[6]), ARGV[7]
+local idle_at_most = tonumber(ARGV[10])
+-- ARGV[8] and ARGV[9] depend on the step. From FIRST_COPY on, each key has a dump and an expiry.
+local FIRST_COPY = 12
+local try, type = redis.pcall, type
 
--- A failed call gives a table. Its error is passed on as it is, with the command if that is missing.
+local FORBIDDEN = {'Unknown Redis command', 'nknown command', 'nknown subcommand', "can't run", 'permissions to run'}
+
+-- A failed call gives a table. Its error is passed on, naming the command if that is forbidden.
 local function failure(reply, command)
-  if string.find(reply.err, 'LFU') or not (string.find(reply.err, '[Uu]nknown') or string.find(reply.err, 'ACL')
-      or string.find(reply.err, "can't run") or string.find(reply.err, 'NOPERM') or string.find(reply.err, 'not allowed')) then
-    return reply
+  for _, sign in ipairs(FORBIDDEN) do
+    if string.find(reply.err, sign, 1, true) then
+      return {err = 'NOPERM this job needs ' .. command .. ', which the server forbids: ' .. reply.err}
+    end
   end
-  return {err = 'NOPERM this job needs ' .. command .. ', which the server forbids: ' .. reply.err}
+  -- Redis 6.2 puts the script's line before the error's code.
+  return {err = string.match(reply.err, '^@user_script: *%d+: %-?(.*)') or string.match(reply.err, '^%-?(.*)')}
 end
 
 local function verdict(key)
-  -- ttl_over is -1 for "no TTL"; above that, a longer TTL also qualifies.
+  -- ttl_over is -1 for "no TTL". Above that, a longer TTL also qualifies.
   if ttl_over then
-    local ttl = pcall('PTTL', key)
+    local ttl = try('PTTL', key)
     if ttl ~= -1 then
       if type(ttl) == 'table' then return nil, failure(ttl, 'PTTL') end
       if ttl == -2 then return 'm' end
@@ -26,12 +35,12 @@ local function verdict(key)
     end
   end
   if wanted_type ~= '' then
-    local found = pcall('TYPE', key)
+    local found = try('TYPE', key)
     if found.err then return nil, failure(found, 'TYPE') end
     if found.ok ~= wanted_type then return found.ok == 'none' and 'm' or 'u' end
   end
   if idle_over then
-    local idle = pcall('OBJECT', 'IDLETIME', key)
+    local idle = try('OBJECT', 'IDLETIME', key)
     if not idle then return 'm' end
     if type(idle) == 'table' then return nil, failure(idle, 'OBJECT IDLETIME') end
     if idle_at_most and idle > idle_at_most then
@@ -41,40 +50,86 @@ local function verdict(key)
     if idle <= idle_over then return 'u' end
   end
   if size_over then
-    local size = pcall('MEMORY', 'USAGE', key, 'SAMPLES', size_samples)
+    local size = try('MEMORY', 'USAGE', key, 'SAMPLES', size_samples)
     if not size then return 'm' end
     if type(size) == 'table' then return nil, failure(size, 'MEMORY USAGE') end
     if size <= size_over then return 'u' end
   end
   if idle_over and not idle_is_trusted then
-    local owners = pcall('OBJECT', 'REFCOUNT', key)
+    local owners = try('OBJECT', 'REFCOUNT', key)
     if type(owners) == 'table' then return nil, failure(owners, 'OBJECT REFCOUNT') end
     if owners and owners > 1000 then return 's' end
   end
   return 't'
 end
 
-local verdicts, taken, count = {}, {}, 0
+-- In Unix milliseconds, 0 for never, and how far off that may be.
+local function expiry(key)
+  local ttl = try('PTTL', key)
+  if type(ttl) == 'table' then return nil, nil, failure(ttl, 'PTTL') end
+  if ttl < 0 then return 0, 0 end
+  local at = try('PEXPIRETIME', key)
+  if type(at) == 'number' then return at, 0 end
+  local now = try('TIME')
+  if now.err then return nil, nil, failure(now, 'TIME') end
+  return now[1] * 1000 + math.floor(now[2] / 1000) + ttl, 5
+end
+
+-- One call copies about this many bytes at most, so that large keys do not add up to a stall.
+local copies, bytes_left, largest_copy = {''}, 65536, tonumber(ARGV[8])
+
+local function copy(key)
+  local size = try('MEMORY', 'USAGE', key, 'SAMPLES', ARGV[9])
+  if not size then return 'm' end
+  if type(size) == 'table' then return nil, failure(size, 'MEMORY USAGE') end
+  if size > largest_copy then return 'g' end
+  bytes_left = bytes_left - size
+  local dump = try('DUMP', key)
+  if not dump then return 'm' end
+  if type(dump) == 'table' then return nil, failure(dump, 'DUMP') end
+  local at, _, problem = expiry(key)
+  local length = #copies
+  copies[length + 1], copies[length + 2] = dump, at
+  return 't', problem
+end
+
+local function compare(key, index)
+  local dump = try('DUMP', key)
+  if not dump then return 'm' end
+  if type(dump) == 'table' then return nil, failure(dump, 'DUMP') end
+  local at, slack, problem = expiry(key)
+  if problem then return nil, problem end
+  local place = FIRST_COPY + 2 * (index - 1)
+  return (dump == ARGV[place] and math.abs(at - ARGV[place + 1]) <= slack) and 't' or 'c'
+end
+
+local also = step == 'copy' and copy or step == 'unlink-if-same' and compare
+local letters, taken, count = {}, {}, 0
 for index, key in ipairs(KEYS) do
-  local letter, error = verdict(key)
-  if error then return error end
-  verdicts[index] = letter
+  local letter, problem = 'a', nil
+  if bytes_left > 0 then letter, problem = verdict(key) end
+  if also and letter == 't' then letter, problem = also(key, index) end
+  if problem then return problem end
+  letters[index] = letter
   if letter == 't' then
     count = count + 1
     taken[count] = key
   end
 end
 
-if change == 'unlink' and count > 0 then
-  local reply = pcall('UNLINK', unpack(taken))
-  if type(reply) == 'table' then return failure(reply, 'UNLINK') end
-elseif change == 'expire' then
-  local ttl, spread, turn = tonumber(ARGV[9]), tonumber(ARGV[10]), tonumber(ARGV[11])
+if step == 'copy' then
+  copies[1] = table.concat(letters)
+  return copies
+elseif step == 'expire' then
+  local ttl, spread, turn = tonumber(ARGV[8]), tonumber(ARGV[9]), tonumber(ARGV[11])
   for index = 1, count do
     -- Steps of the golden ratio fill the spread evenly, however many keys there are.
     turn = (turn + 0.6180339887) % 1
-    local reply = pcall('PEXPIRE', taken[index], string.format('%d', ttl + spread * turn))
+    local reply = try('PEXPIRE', taken[index], string.format('%d', ttl + spread * turn))
     if type(reply) == 'table' then return failure(reply, 'PEXPIRE') end
   end
+elseif step ~= 'look' and count > 0 then
+  local reply = try('UNLINK', unpack(taken))
+  if type(reply) == 'table' then return failure(reply, 'UNLINK') end
 end
-return table.concat(verdicts)
+return table.concat(letters)

@@ -1,13 +1,17 @@
 //! What is done with selected keys.
 
+mod back_up;
 mod batch;
 mod change;
 mod idle;
+mod inspect;
 mod rehearse;
 mod script;
 
+pub(super) use back_up::BackUp;
 pub(super) use change::Change;
 pub(super) use idle::IdleTrust;
+pub(super) use inspect::Inspect;
 pub(super) use rehearse::Rehearse;
 
 use super::interrupt::Interrupt;
@@ -18,12 +22,20 @@ use crate::keys::{Key, Name};
 use crate::upstream::Slots;
 use batch::Outcome;
 
+pub(super) type Copies = std::collections::HashMap<Key, crate::backup::Copy>;
+
 /// What a lane commits together with its cursor.
 #[derive(Debug, Default)]
 pub(super) struct Round {
     pub tally: Tally,
     /// Slots that turned out to be elsewhere. Another pass must cover them.
     pub moved: Vec<u16>,
+    pub observations: Vec<crate::sample::Observation>,
+    /// Of keys that are about to be deleted or restored, and their size.
+    pub copies: Copies,
+    pub copied_bytes: usize,
+    /// Keys that changed after they were copied.
+    stale: Vec<Key>,
 }
 
 impl Round {
@@ -41,19 +53,30 @@ impl Round {
                 Outcome::Taken => taken.push(key),
                 Outcome::Again => again.push(key),
                 Outcome::Unfit => {}
+                Outcome::Existing => self.tally.existing += 1,
+                Outcome::Stale => self.stale.push(key),
                 Outcome::Missing => self.tally.missing += 1,
                 Outcome::Moved => self.moved.push(Slots::of_key(&key)),
-                Outcome::Refused(why) => {
-                    self.tally.refused += 1;
-                    job.record
-                        .lock()
-                        .report
-                        .first_refusal
-                        .get_or_insert_with(|| format!("{}: {why}", Name(key)));
-                }
+                Outcome::Refused(why) => self.refuse(job, key, &why),
             }
         }
         taken
+    }
+
+    /// Takes out the copies of keys that are, or may be, changed.
+    fn spend_copies(&mut self, keys: &[Key]) {
+        if !self.copies.is_empty() {
+            keys.iter().for_each(|key| drop(self.copies.remove(key)));
+        }
+    }
+
+    fn refuse(&mut self, job: &Job, key: Key, why: &str) {
+        self.tally.refused += 1;
+        job.record
+            .lock()
+            .report
+            .first_refusal
+            .get_or_insert_with(|| format!("{}: {why}", Name(key)));
     }
 }
 
@@ -62,6 +85,8 @@ impl Round {
 pub(super) struct Terrain {
     pub is_cluster: bool,
     pub idle: IdleTrust,
+    /// DUMP resets a key's idle time here, since there is no CLIENT NO-TOUCH.
+    pub copying_touches: bool,
 }
 
 pub(super) trait Action {

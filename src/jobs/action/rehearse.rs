@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::batch::Batcher;
+use super::batch::{Batcher, Step};
 use super::{Action, Round, Terrain};
 use crate::jobs::engine::Passes;
 use crate::jobs::interrupt::Interrupt;
@@ -19,10 +19,12 @@ pub struct Rehearse<'a> {
 
 impl<'a> Rehearse<'a> {
     pub(in crate::jobs) fn new(job: &'a Job, passes: &'a Passes, terrain: Terrain) -> Self {
-        let mut batcher = Batcher::new(&job.spec, terrain);
-        batcher.be_exact();
-        let must_look = batcher.uses_script() || job.spec.select.keys_from.is_some();
-        Self { job, passes, batcher: must_look.then_some(batcher) }
+        Self {
+            job,
+            passes,
+            batcher: Some(Batcher::new(&job.spec, Step::Look, terrain))
+                .filter(Batcher::is_informative),
+        }
     }
 }
 
@@ -42,8 +44,9 @@ impl Action for Rehearse<'_> {
             None => taken = keys,
             Some(batcher) => {
                 while !keys.is_empty() {
-                    let mut batch = keys.split_off(keys.len() - batcher.next_size(&keys, wire));
-                    let answered = batcher.send(&mut batch, wire)?;
+                    let mut batch =
+                        keys.split_off(keys.len() - batcher.next_size(&keys, &round.copies, wire));
+                    let answered = batcher.send(&mut batch, &round.copies, wire)?;
                     taken.extend(round.sort_out(self.job, batch, answered.outcomes, &mut keys));
                     answered.interrupt.map_or(Ok(()), Err)?;
                 }

@@ -1,9 +1,12 @@
 //! Calls of `judge.lua`, which checks conditions in the same step as the change.
 
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
-use super::IdleTrust;
-use crate::jobs::{Spec, Task};
+use super::batch::Step;
+use super::{Copies, IdleTrust, Terrain};
+use crate::jobs::Spec;
+use crate::keys::Key;
 use crate::upstream::pack;
 
 const SOURCE: &str = include_str!("judge.lua");
@@ -14,66 +17,79 @@ static HASH: LazyLock<String> = LazyLock::new(|| redis::Script::new(SOURCE).get_
 const SMALLEST_ELEMENT: u64 = 8;
 
 pub(super) struct Script {
-    arguments: Vec<String>,
+    arguments: [String; 9],
+    compares_copies: bool,
+    idle: IdleTrust,
+    since: Instant,
     /// EVAL loads the script as it runs it, so SCRIPT LOAD is never needed.
     pub is_loaded: bool,
 }
 
+fn text(number: Option<u64>) -> String {
+    number.map(|number| number.to_string()).unwrap_or_default()
+}
+
 impl Script {
-    pub(super) fn new(spec: &Spec, idle: IdleTrust) -> Self {
+    pub(super) fn new(spec: &Spec, step: Step, terrain: Terrain) -> Self {
         let select = &spec.select;
-        let text =
-            |number: Option<u64>| number.map(|number| number.to_string()).unwrap_or_default();
-        let millis = |time: std::time::Duration| time.as_nanos().div_ceil(1_000_000) as u64;
-        let (ttl, spread) =
-            spec.expire.as_ref().map(|it| (millis(it.ttl.get()), millis(it.spread()))).unzip();
-        let change = match spec.task {
-            _ if !spec.execute => "none",
-            Task::Expire => "expire",
-            _ => "unlink",
+        let millis = |time: Duration| time.as_nanos().div_ceil(1_000_000) as u64;
+        let samples = |size: u64| size / SMALLEST_ELEMENT + 1;
+        let ttl =
+            spec.expire.as_ref().map(|expiry| (millis(expiry.ttl.get()), millis(expiry.spread())));
+        let compares_copies = step == Step::Change && spec.backup.is_some();
+        let (name, numbers) = match step {
+            Step::Look => ("look", None),
+            Step::Copy => ("copy", Some((spec.largest_copy(), samples(spec.largest_copy())))),
+            Step::Change if compares_copies => ("unlink-if-same", None),
+            Step::Change if ttl.is_some() => ("expire", ttl),
+            Step::Change => ("unlink", None),
         };
         let ttl_over = match &spec.expire {
             Some(expiry) if expiry.shorten && !select.no_ttl => {
-                text(ttl.zip(spread).map(|(a, b)| a + b))
+                text(ttl.map(|(ttl, spread)| ttl + spread))
             }
             None if !select.no_ttl => String::new(),
             _ => "-1".into(),
         };
+        let idle_over = select.idle_over.filter(|_| !(compares_copies && terrain.copying_touches));
         let size_over = select.larger_than.map(|size| size.0);
-        let arguments = vec![
-            change.into(),
+        let arguments = [
+            name.into(),
             select.key_type.map(|key_type| key_type.name().into()).unwrap_or_default(),
             ttl_over,
             // The server's idle clock ticks in seconds, so it can show up to one too many.
-            text(select.idle_over.map(|idle| millis(idle.get()).div_ceil(1000))),
-            text(idle.most_plausible_seconds),
+            text(idle_over.map(|idle| millis(idle.get()).div_ceil(1000))),
             u8::from(select.trust_idle).to_string(),
             text(size_over),
-            text(size_over.map(|size| size / SMALLEST_ELEMENT + 1)),
-            text(ttl),
-            text(spread),
+            text(size_over.map(samples)),
+            text(numbers.map(|numbers| numbers.0)),
+            text(numbers.map(|numbers| numbers.1)),
         ];
-        Self { arguments, is_loaded: false }
-    }
-
-    pub(super) fn set_idle_trust(&mut self, idle: IdleTrust) {
-        if let Some(seconds) = idle.most_plausible_seconds {
-            self.arguments[4] = seconds.to_string();
+        Self {
+            arguments,
+            compares_copies,
+            idle: terrain.idle,
+            since: Instant::now(),
+            is_loaded: false,
         }
     }
 
-    pub(super) fn pack<'a>(
-        &mut self,
-        out: &mut Vec<u8>,
-        keys: impl ExactSizeIterator<Item = &'a [u8]> + Clone,
-    ) {
+    pub(super) fn pack(&mut self, out: &mut Vec<u8>, keys: &[Key], copies: &Copies) {
         let call = if self.is_loaded { ["EVALSHA", &HASH] } else { ["EVAL", SOURCE] };
-        let (count, first_turn) =
-            (keys.len().to_string(), format!("0.{:06}", fastrand::u32(..1_000_000)));
-        let head = call.into_iter().chain([count.as_str()]).map(str::as_bytes);
-        let tail = self.arguments.iter().chain([&first_turn]).map(String::as_bytes);
-        // The closure shortens the keys' lifetime to that of the other words.
-        pack(out, head.chain(keys.map(|key| -> &[u8] { key })).chain(tail));
+        let count = keys.len().to_string();
+        let idle_at_most = text(
+            self.idle.most_plausible_seconds.map(|most| most + self.since.elapsed().as_secs()),
+        );
+        let first_turn = format!("0.{:06}", fastrand::u32(..1_000_000));
+        let compared = keys.iter().filter(|_| self.compares_copies).map(|key| &copies[key]);
+        let compared: Vec<_> = compared
+            .map(|copy| (&copy.dump[..], copy.expires_at.unwrap_or(0).to_string()))
+            .collect();
+        let words = (call.into_iter().chain([&count[..]]).map(str::as_bytes))
+            .chain(keys.iter().map(Vec::as_slice))
+            .chain(self.arguments.iter().chain([&idle_at_most, &first_turn]).map(String::as_bytes))
+            .chain(compared.iter().flat_map(|(dump, expiry)| [*dump, expiry.as_bytes()]));
+        pack(out, words);
         self.is_loaded = true;
     }
 }

@@ -1,6 +1,5 @@
 //! One connection's share of a pass: gather a batch of keys, act on it, move the checkpoint.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -8,7 +7,7 @@ use parking_lot::Mutex;
 use super::sight::{IDENTITY, process};
 use super::{Purpose, Sweep};
 use crate::control::Hold;
-use crate::jobs::action::{Action, Change, Rehearse, Round, Terrain};
+use crate::jobs::action::{Action, BackUp, Change, Inspect, Rehearse, Round, Terrain};
 use crate::jobs::interrupt::Interrupt;
 use crate::jobs::pass::Pass;
 use crate::jobs::source::{Part, Source};
@@ -29,8 +28,12 @@ pub(super) struct Lanes<'a> {
     pub gauges: &'a Gauges,
     pub primary: &'a Node,
     pub replica: Option<&'a Node>,
+    /// How many keys the walked server holds, or 0.
+    pub keys_walked: u64,
     /// Indexes of the parts that no lane has taken, last first.
     pub waiting: Mutex<Vec<usize>>,
+    /// No lane walks while doubts are settled, or it might change their keys and hide the answer.
+    pub settling: Mutex<()>,
 }
 
 struct Lane<'a> {
@@ -45,25 +48,40 @@ impl Lanes<'_> {
         let (job, pass) = (self.sweep.job, self.pass);
         let is_same_replica =
             |info: &Info| info.text("run_id") == pass.replica.as_ref().map(|(_, id)| &id[..]);
-        let list = job.folder.list();
+        let mut primary = self.connect(self.primary, |info| process(info) == pass.process)?;
         let mut lane = Lane {
-            primary: self.connect(self.primary, |info| process(info) == pass.process)?,
+            source: Source::new(job, &self.sweep.prefilter, self.keys_walked, &mut primary)?,
+            primary,
             replica: self
                 .replica
                 .map(|replica| self.connect(replica, is_same_replica))
                 .transpose()?,
-            source: Source::new(&self.sweep.prefilter, pass.size.unwrap_or(0), &list),
             slots: pass.slots.clone(),
         };
         let mut action: Box<dyn Action> = match &self.sweep.purpose {
             Purpose::Rehearse => Box::new(Rehearse::new(job, &self.sweep.passes, self.terrain)),
+            Purpose::Survey(surveying) => Box::new(Inspect::new(
+                job,
+                &surveying.select,
+                surveying.options.size,
+                &mut lane.primary,
+            )?),
             Purpose::Change => {
-                let mut change = Change::new(job, self.terrain)?;
+                let terrain = Terrain {
+                    copying_touches: self.copying_touches(&mut lane.primary)?,
+                    ..self.terrain
+                };
+                let mut change = Change::new(job, terrain)?;
+                let _other_lanes_wait = self.settling.lock();
                 change.settle_doubts(|key| self.lives_in(&lane.slots, key), &mut lane.primary)?;
-                Box::new(change)
+                match &job.files.backup {
+                    Some(file) => Box::new(BackUp::new(job, file, change, terrain)),
+                    None => Box::new(change),
+                }
             }
         };
-        while let Some(index) = { self.waiting.lock().pop() } {
+        let next_part = || self.waiting.lock().pop();
+        while let Some(index) = next_part() {
             let mut part = pass.parts[index].clone();
             while part != Part::Ended {
                 self.round(&mut lane, &mut *action, index, &mut part)?;
@@ -89,6 +107,21 @@ impl Lanes<'_> {
         Ok(Wire { link, node, gauges: self.gauges, stopping: &job.stopping, max_share })
     }
 
+    /// Keeps a backup's DUMP from resetting idle times, where the server allows that.
+    fn copying_touches(&self, wire: &mut Wire) -> Result<bool, Interrupt> {
+        let spec = &self.sweep.job.spec;
+        let touches = spec.backup.is_some()
+            && wire.link.call_if_allowed::<()>(&["CLIENT", "NO-TOUCH", "ON"])?.is_none();
+        if touches && spec.select.idle_over.is_some() && !spec.select.trust_idle {
+            return Err(Interrupt::Fatal(
+                "--idle-over with --backup needs CLIENT NO-TOUCH (Redis 7.2 or Valkey), because DUMP resets idle \
+                 times; with --trust-idle, idle time is checked at the copy and not again at the delete"
+                    .into(),
+            ));
+        }
+        Ok(touches)
+    }
+
     fn lives_in(&self, slots: &Slots, key: &[u8]) -> bool {
         !self.terrain.is_cluster || slots.contains(Slots::of_key(key))
     }
@@ -108,6 +141,9 @@ impl Lanes<'_> {
         if matches!(outcome, Ok(()) | Err(Interrupt::LimitReached)) {
             let slots = self.sweep.passes.commit(self.pass.number, index, part, &round);
             lane.slots = slots.ok_or(Interrupt::Halted)?;
+            if let Purpose::Survey(surveying) = &self.sweep.purpose {
+                surveying.add(&round.observations);
+            }
             self.gauges.hold.lock().take_if(|hold| has_acted || !hold.concerns_writes());
         }
         outcome
@@ -124,11 +160,11 @@ impl Lanes<'_> {
         let (began, mut keys, mut bytes) = (Instant::now(), Vec::new(), 0);
         let wire = lane.replica.as_mut().unwrap_or(&mut lane.primary);
         loop {
-            if self.sweep.job.stopping.load(Relaxed) {
+            if wire.is_halted() {
                 return Err(Interrupt::Halted);
             }
             let before = keys.len();
-            for key in lane.source.fetch(part, wire, appetite, &mut round.tally)? {
+            for key in lane.source.fetch(part, wire, appetite, round)? {
                 match self.sweep.job.matcher.judge(&key) {
                     _ if !self.lives_in(&lane.slots, &key) => {}
                     Verdict::NotSelected => {}
@@ -139,7 +175,8 @@ impl Lanes<'_> {
                     }
                 }
             }
-            let is_full = 2 * keys.len() - before > appetite || bytes > MOST_GATHERED_BYTES;
+            let is_full = 2 * keys.len() - before > appetite
+                || bytes + round.copied_bytes > MOST_GATHERED_BYTES;
             if is_full || *part == Part::Ended || began.elapsed() > LONGEST_GATHERING {
                 return Ok(keys);
             }

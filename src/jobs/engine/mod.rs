@@ -8,7 +8,9 @@ mod passes;
 mod replica;
 mod shard;
 mod sight;
+mod surveying;
 mod sweep;
 
 pub(super) use passes::Passes;
+pub(super) use surveying::Surveying;
 pub(super) use sweep::{Ending, Purpose, Sweep};

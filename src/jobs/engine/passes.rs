@@ -85,6 +85,8 @@ impl Passes {
         self.update(number, |pass| {
             pass.parts[index] = part.clone();
             pass.tally.add(&round.tally);
+            pass.yields.resize(pass.parts.len(), 0);
+            pass.yields[index] += round.tally.returned;
             pass.slots = pass.slots.without(&moved);
             pass.slots.clone()
         })

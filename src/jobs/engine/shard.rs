@@ -10,6 +10,7 @@ use super::lane::Lanes;
 use super::replica::{self, Follower};
 use super::sight::{IDENTITY, Sight, process};
 use super::{Purpose, Sweep};
+use crate::backup::Direction;
 use crate::control::Hold;
 use crate::jobs::action::{IdleTrust, Terrain};
 use crate::jobs::interrupt::Interrupt;
@@ -58,10 +59,15 @@ impl<'a> Shard<'a> {
         let lanes = Lanes {
             sweep,
             pass: &pass,
-            terrain: Terrain { is_cluster, idle },
+            terrain: Terrain { is_cluster, idle, copying_touches: false },
             gauges,
             primary: &primary,
             replica: replica.as_deref(),
+            keys_walked: pass.size.map_or_else(
+                || shard.link.key_count(job.spec.db()).map(Option::unwrap_or_default),
+                Ok,
+            )?,
+            settling: Mutex::default(),
             waiting: Mutex::new(waiting.collect()),
         };
         shard.run(&lanes)?;
@@ -132,13 +138,31 @@ impl<'a> Shard<'a> {
             size,
             parts,
             tally: Tally::default(),
+            yields: Vec::new(),
             is_finished: false,
         })))
     }
 
     fn cut_into_parts(&mut self) -> Result<(Option<u64>, Vec<Part>), Interrupt> {
         let job = self.sweep.job;
-        if let Some(listed) = { job.record.lock().listed } {
+        let listed = job.record.lock().listed;
+        if let Some((restore, contents)) =
+            job.spec.restore.as_ref().zip(job.files.restored.as_ref())
+        {
+            // A key may be in a backup twice, and its newer copy must be the one that stays.
+            let direction =
+                if restore.replace { Direction::OldestFirst } else { Direction::NewestFirst };
+            return Ok((
+                None,
+                vec![Part::Backup {
+                    offset: contents.start(direction),
+                    length: contents.length,
+                    direction,
+                }],
+            ));
+        }
+        if let Some(listed) = listed {
+            self.sweep.draw(None, 0, 0)?;
             let list = job
                 .folder
                 .list()
@@ -154,7 +178,10 @@ impl<'a> Shard<'a> {
             0 => Layout::detect(link, &server, size.unwrap_or(0))?,
             _ => None,
         };
-        Ok((size, Part::whole_keyspace(layout, self.partitions, size.unwrap_or(0))))
+        Ok(match self.sweep.draw(layout, self.partitions, size.unwrap_or(0))? {
+            Some(parts) => (None, parts),
+            None => (size, Part::whole_keyspace(layout, self.partitions, size.unwrap_or(0))),
+        })
     }
 
     fn follow(&self, replica: &Endpoint) -> Result<Follower, Interrupt> {
@@ -209,8 +236,9 @@ impl<'a> Shard<'a> {
         std::thread::scope(|scope| {
             loop {
                 let depth = lanes.replica.unwrap_or(lanes.primary).throttle().allowance().depth();
+                // One lane more than the depth has its slice ready while another parses its reply.
                 let waiting = if outcome.is_ok() { lanes.waiting.lock().len() } else { 0 };
-                for _ in 0..waiting.min(depth.min(MOST_LANES).saturating_sub(running)) {
+                for _ in 0..waiting.min((depth + 1).min(MOST_LANES).saturating_sub(running)) {
                     let report = report.clone();
                     scope.spawn(move || report.send(Interrupt::on_panic(|| lanes.run_one())));
                     running += 1;

@@ -1,20 +1,20 @@
 //! Keeps a worker on each primary until every slot is covered by a pass that still stands.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::Passes;
 use super::shard::Shard;
 use super::sight::{IDENTITY, Sight};
+use super::{Passes, Surveying};
 use crate::control::Hold;
 use crate::jobs::interrupt::Interrupt;
 use crate::jobs::job::Job;
 use crate::jobs::pass::Pass;
-use crate::jobs::source::Prefilter;
+use crate::jobs::source::{Layout, Part, Prefilter};
 use crate::jobs::wire::Gauges;
 use crate::upstream::{Endpoint, Slots, Topology};
 
@@ -24,6 +24,7 @@ const PAUSE: Duration = Duration::from_millis(200);
 pub enum Purpose {
     Change,
     Rehearse,
+    Survey(Box<Surveying>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -35,19 +36,24 @@ pub enum Ending {
 
 pub struct Sweep<'a> {
     pub(super) job: &'a Job,
-    pub(super) purpose: Purpose,
+    pub purpose: Purpose,
     pub(super) prefilter: Prefilter,
     pub passes: Passes,
     pub(in crate::jobs) shards: Mutex<BTreeMap<Endpoint, Arc<Gauges>>>,
     /// A reason to wait that is no one shard's.
     pub hold: Mutex<Option<Hold>>,
+    is_over: AtomicBool,
 }
 
 impl<'a> Sweep<'a> {
     pub(in crate::jobs) fn new(job: &'a Job, purpose: Purpose, passes: Vec<Pass>) -> Self {
-        let prefilter = Prefilter {
-            pattern: job.matcher.covering_pattern(),
-            key_type: job.spec.select.key_type,
+        let prefilter = match purpose {
+            // A sample must see the keys that do not match as well, to know their share.
+            Purpose::Survey(_) => Prefilter::default(),
+            _ => Prefilter {
+                pattern: job.matcher.covering_pattern(),
+                key_type: job.spec.select.key_type,
+            },
         };
         Self {
             job,
@@ -56,6 +62,7 @@ impl<'a> Sweep<'a> {
             passes: Passes::new(passes),
             shards: Mutex::default(),
             hold: Mutex::default(),
+            is_over: AtomicBool::new(false),
         }
     }
 
@@ -92,7 +99,8 @@ impl<'a> Sweep<'a> {
                     }
                 }
             };
-            self.job.stopping.fetch_or(outcome.is_err(), Relaxed);
+            self.is_over.store(true, Relaxed);
+            self.shards.lock().values().for_each(|gauges| gauges.halted.store(true, Relaxed));
             outcome
         });
         for interrupt in endings.try_iter().filter_map(|(_, outcome)| outcome.err()) {
@@ -137,8 +145,12 @@ impl<'a> Sweep<'a> {
 
     /// Makes one attempt on a shard. Errors are those that end the whole sweep.
     fn work(&self, endpoint: &Endpoint, is_cluster: bool) -> Result<(), Interrupt> {
-        let gauges = self.shards.lock().entry(endpoint.clone()).or_default().clone();
-        gauges.halted.store(false, Relaxed);
+        let gauges = {
+            let mut shards = self.shards.lock();
+            let gauges = shards.entry(endpoint.clone()).or_default();
+            gauges.halted.store(self.is_over.load(Relaxed), Relaxed);
+            gauges.clone()
+        };
         let covered = self.passes.covered();
         let hold = match Shard::attempt(self, endpoint, is_cluster, &gauges) {
             Ok(()) if self.passes.covered() == covered => {
@@ -152,6 +164,9 @@ impl<'a> Sweep<'a> {
             }
             Err(interrupt) => return Err(interrupt),
         };
+        if matches!(hold, Some(Hold::Unreachable { .. } | Hold::Refused { .. } | Hold::NoAnswer)) {
+            self.job.deployment.node(endpoint).counters.errors.fetch_add(1, Relaxed);
+        }
         *gauges.hold.lock() = hold.clone();
         if hold.is_some() {
             std::thread::sleep(PAUSE);
@@ -180,6 +195,19 @@ impl<'a> Sweep<'a> {
         Ok(())
     }
 
+    /// The parts that a sample draws from a shard of `size` keys. `None` if all of it is walked.
+    pub(super) fn draw(
+        &self,
+        layout: Option<Layout>,
+        partitions: usize,
+        size: u64,
+    ) -> Result<Option<Vec<Part>>, Interrupt> {
+        match &self.purpose {
+            Purpose::Survey(surveying) => surveying.parts(self.job, layout, partitions, size),
+            _ => Ok(None),
+        }
+    }
+
     pub(super) fn discard(&self, is_void: impl Fn(&Pass) -> bool) -> Result<(), Interrupt> {
         let (discarded, left) = self.passes.discard(is_void);
         if discarded > 0 {
@@ -188,9 +216,15 @@ impl<'a> Sweep<'a> {
                 .lock()
                 .note("a server changed during the job, so its keys were walked again".into());
         }
-        match (&self.purpose, &self.job.log) {
+        match (&self.purpose, &self.job.files.log) {
             (Purpose::Rehearse, Some(log)) if discarded > 0 && left == 0 => {
                 log.clear().map_err(|error| Interrupt::disk("write the log", error))
+            }
+            // Observations cannot be taken back one shard at a time.
+            (Purpose::Survey(surveying), _) if discarded > 0 => {
+                self.passes.discard(|_| true);
+                surveying.start_over();
+                Ok(())
             }
             _ => Ok(()),
         }

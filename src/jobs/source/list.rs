@@ -2,20 +2,20 @@
 
 use std::fs::File;
 use std::io::{BufReader, Seek, SeekFrom};
-use std::path::Path;
+use std::path::PathBuf;
 
 use super::Page;
 use crate::jobs::interrupt::Interrupt;
 use crate::keys::{ListError, ListReader};
 
-pub(super) struct ListSource<'a> {
-    path: &'a Path,
+pub(super) struct ListSource {
+    path: PathBuf,
     /// With the offset at which it was opened.
     reader: Option<(u64, ListReader<BufReader<File>>)>,
 }
 
-impl<'a> ListSource<'a> {
-    pub(super) fn new(path: &'a Path) -> Self {
+impl ListSource {
+    pub(super) fn new(path: PathBuf) -> Self {
         Self { path, reader: None }
     }
 
@@ -28,7 +28,7 @@ impl<'a> ListSource<'a> {
         let (opened_at, reader) = match &mut self.reader {
             Some(open) => open,
             None => {
-                let mut file = File::open(self.path)?;
+                let mut file = File::open(&self.path)?;
                 file.seek(SeekFrom::Start(*offset))?;
                 self.reader.insert((*offset, ListReader::new(BufReader::new(file))))
             }

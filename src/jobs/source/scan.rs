@@ -1,4 +1,4 @@
-//! Pages from SCAN.
+//! Pages from SCAN and RANDOMKEY.
 
 use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,6 +15,7 @@ use crate::upstream::{Fault, pack};
 const LARGEST_COUNT: usize = 20_000;
 /// Below this a SCAN costs no less, because its fixed cost dominates.
 const SMALLEST_COUNT: usize = 4;
+const MARKED_COUNT: usize = 100;
 
 pub(super) struct Scanner<'a> {
     prefilter: &'a Prefilter,
@@ -59,6 +60,7 @@ impl<'a> Scanner<'a> {
             Some(beyond) if layout == Layout::Hashed && 2 * enough <= fit => {
                 (vec![&start, beyond], enough)
             }
+            Some(_) if layout == Layout::Hashed => (vec![&start], fit.min(enough)),
             _ => (vec![&start], fit),
         };
         let mut pages = self.scan(&cursors, count, None, wire)?.into_iter();
@@ -80,6 +82,26 @@ impl<'a> Scanner<'a> {
         Ok((keys, examined, true))
     }
 
+    pub(super) fn draw(&mut self, left: &mut u64, wire: &mut Wire) -> Result<Page, Interrupt> {
+        let draws = wire.fit(&self.sizer).min(*left as usize);
+        self.packed.clear();
+        (0..draws).for_each(|_| pack(&mut self.packed, [&b"RANDOMKEY"[..]]));
+        let mut keys = Vec::new();
+        for reply in wire.slice(&self.packed, draws, draws, &mut self.sizer)? {
+            match reply {
+                Ok(Value::BulkString(key)) => keys.push(key),
+                Err(Fault::Forbidden(why)) => {
+                    return Err(Interrupt::Fatal(format!(
+                        "a sample of this server needs RANDOMKEY, or --full: {why}"
+                    )));
+                }
+                other => drop(other?),
+            }
+        }
+        *left -= draws as u64;
+        Ok((keys, draws, *left == 0))
+    }
+
     fn scan(
         &mut self,
         cursors: &[&String],
@@ -98,11 +120,20 @@ impl<'a> Scanner<'a> {
         let options =
             options.iter().filter_map(|&(name, value)| Some([name.as_bytes(), value?])).flatten();
         self.packed.clear();
+        // A page takes long to parse. An empty one before it shows at once that the server is done.
+        let is_marked = count >= MARKED_COUNT && partition.is_none();
+        if is_marked {
+            pack(&mut self.packed, ["SCAN", "0", "MATCH", "", "COUNT", "1"].map(str::as_bytes));
+        }
         for cursor in cursors {
             pack(&mut self.packed, [b"SCAN", cursor.as_bytes()].into_iter().chain(options.clone()));
         }
-        let replies =
-            wire.slice(&self.packed, cursors.len(), count * cursors.len(), &mut self.sizer)?;
+        let awaited = if is_marked { 1 } else { cursors.len() };
+        let mut replies =
+            wire.slice(&self.packed, awaited, count * cursors.len(), &mut self.sizer)?;
+        if is_marked {
+            replies = wire.link.receive(cursors.len())?;
+        }
         replies
             .into_iter()
             .map(|reply| Ok(page(reply?).ok_or_else(|| Fault::unexpected("SCAN"))?))

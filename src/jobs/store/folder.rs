@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::{Journal, Record};
 use crate::files;
 use crate::jobs::ledger::Ledger;
-use crate::jobs::{JobId, State, Stop};
+use crate::jobs::{JobId, Stop};
 use crate::keys::{ListError, ListReader, Name, write_line};
 
 pub(super) const STATE: &str = "state.json";
@@ -46,7 +46,7 @@ impl Folder {
 
     pub fn save(&self, record: &Record) -> io::Result<()> {
         files::replace(&self.path.join(STATE), &record.encode()?)?;
-        if record.report.state != State::Running && !record.report.state.can_resume() {
+        if record.report.state.has_ended() {
             fs::remove_file(self.list()).ok();
             self.clear_journals();
         }

@@ -145,7 +145,7 @@ impl Store {
         };
         let mut record = self.record(id)?;
         let state = record.report.state;
-        if state == State::Running || state.can_resume() {
+        if !state.has_ended() {
             if stop == Stop::Cancel {
                 folder.recover_doubts(&mut record.ledger);
                 let log = record.spec.log.as_deref().filter(|_| !record.ledger.doubts.is_empty());

@@ -32,7 +32,9 @@ pub struct Record {
     pub target: Target,
 
     pub report: Report,
-    /// The number of keys in the job's list, if it has one.
+    /// Of the backup that the job writes or restores.
+    pub(in crate::jobs) backup: Option<crate::backup::Header>,
+    /// The number of keys in the list or backup that the job reads.
     pub(in crate::jobs) listed: Option<u64>,
     pub(in crate::jobs) passes: Vec<Pass>,
     pub(in crate::jobs) ledger: Ledger,
@@ -96,7 +98,7 @@ impl Record {
         (report.state, report.hold, report.rate, report.eta_seconds) = (state, None, 0.0, None);
         report.unconfirmed = self.ledger.unconfirmed + self.ledger.doubts.len() as u64;
         report.shards.iter_mut().for_each(|shard| shard.hold = None);
-        if state != State::Running && !state.can_resume() {
+        if state.has_ended() {
             self.passes.clear();
         }
     }

@@ -1,0 +1,73 @@
+//! Watches the proxy's clients for use of a job's keys.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::Task;
+use super::job::Job;
+use crate::control::Hold;
+use crate::keys::{KeySet, Matcher};
+use crate::units::{count, roughly};
+use crate::upstream::Fault;
+use crate::usage::{KeyTable, LiveUse, Posted, Watch, Watchlist};
+
+const POLL: Duration = Duration::from_millis(50);
+
+/// Starts watching, and under `--if-unused` waits until the keys have gone unused for long enough.
+pub(super) fn begin(
+    job: &Job,
+    watchlist: Option<&Arc<Watchlist>>,
+) -> Result<Option<Posted>, String> {
+    let watchlist = watchlist.filter(|_| matches!(job.spec.task, Task::Purge | Task::Expire));
+    let posted = watchlist.map(|list| watch(job).map(|watch| list.post(watch))).transpose();
+    let Some(period) = job.spec.limits.unused_for() else {
+        return Ok(posted.unwrap_or_else(|why| {
+            job.record.lock().note(format!("use by clients is not watched: {why}"));
+            None
+        }));
+    };
+    let posted = posted.map_err(|why| format!("--if-unused cannot work: {why}"))?;
+    let posted = posted.ok_or("--if-unused needs a sidecar, whose proxy sees the clients")?;
+    let began = Instant::now();
+    while began.elapsed() < period && !job.stopping.load(Relaxed) {
+        std::thread::sleep(POLL.min(period));
+        let report = &mut job.record.lock().report;
+        (report.hold, report.live_use) = (Some(Hold::Watching), Some(posted.seen()));
+    }
+    let seen = posted.seen();
+    job.record.lock().report.live_use = Some(seen.clone());
+    if seen.uses > 0 {
+        Err(format!("the keys are in use, so this run changed nothing: {}", plainly(&seen)))
+    } else if seen.requests == 0 && !job.stopping.load(Relaxed) {
+        Err(format!(
+            "no traffic came through the proxy in {}, so --if-unused proves nothing",
+            roughly(seen.seconds)
+        ))
+    } else {
+        Ok(Some(posted))
+    }
+}
+
+pub fn plainly(seen: &LiveUse) -> String {
+    let times = if seen.uses == 1 { "once".into() } else { format!("{} times", count(seen.uses)) };
+    format!("clients used matching keys {times} in {}", roughly(seen.seconds))
+}
+
+fn watch(job: &Job) -> Result<Watch, String> {
+    let commands = || -> Result<Vec<redis::Value>, Fault> {
+        let server = job.deployment.discover()?.members.remove(0).endpoint;
+        job.deployment.dialer().connect(&server, 0, "job")?.call(&["COMMAND"])
+    };
+    let table = KeyTable::new(&commands().map_err(|fault| format!("COMMAND failed: {fault}"))?);
+    let listed =
+        job.spec.select.keys_from.as_ref().map(|_| KeySet::read(&job.folder.list())).transpose();
+    let matcher = Matcher::new(&job.spec.select, &job.spec.protect)
+        .within(listed.map_err(|error| error.to_string())?);
+    Ok(Watch::new(
+        table,
+        job.spec.db(),
+        matcher,
+        job.spec.limits.if_unused.then(|| job.stopping.clone()),
+    ))
+}

@@ -1,0 +1,144 @@
+//! Starts each policy's job when it is due.
+//!
+//! A job's own state says which run of which policy it is, and is on disk before the timetable is.
+//! So a crash between the two neither skips a run nor repeats one.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use tracing::{info, warn};
+
+use super::definition::Trigger;
+use super::timetable::Entry;
+use super::{Policies, Policy};
+use crate::files;
+use crate::jobs::{Manager, PolicyRun, Report, State};
+use crate::upstream::{Fault, Member};
+
+const VERSION: u32 = 1;
+const FILE: &str = "policies.json";
+/// Keeps two sidecars apart during a takeover.
+const LOCK: &str = "policies.lock";
+const AFTER_FAILURE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+struct Timetable {
+    version: u32,
+    policies: BTreeMap<String, Entry>,
+}
+
+pub struct Scheduler {
+    state_dir: PathBuf,
+    manager: Arc<Manager>,
+    failed: BTreeMap<String, Instant>,
+}
+
+impl Scheduler {
+    pub fn new(state_dir: &Path, manager: Arc<Manager>) -> Self {
+        Self { state_dir: state_dir.into(), manager, failed: BTreeMap::new() }
+    }
+
+    /// To be called about once a second.
+    pub fn tick(&mut self, policies: &Policies) {
+        self.failed.retain(|_, at| at.elapsed() < AFTER_FAILURE);
+        if !policies.is_empty()
+            && !self.failed.contains_key("")
+            && let Err(error) = self.try_tick(policies)
+        {
+            warn!("no policy runs: {error:#}");
+            self.failed.insert(String::new(), Instant::now());
+        }
+    }
+
+    fn try_tick(&mut self, policies: &Policies) -> Result<()> {
+        let Some(_lock) = files::lock(&self.state_dir.join(LOCK))? else { return Ok(()) };
+        let path = self.state_dir.join(FILE);
+        let stored = read(&path).with_context(|| {
+            format!("cannot read {}; remove it to start afresh", path.display())
+        })?;
+        let watches_memory = |policy: &Policy| matches!(policy.trigger, Trigger::MemoryOver(_));
+        let fullness =
+            policies.values().any(watches_memory).then(|| self.fullness().ok()).flatten().flatten();
+        let mut timetable = Timetable { version: VERSION, policies: BTreeMap::new() };
+        for (name, policy) in policies {
+            let now = SystemTime::now();
+            let mut entry =
+                stored.policies.get(name).cloned().unwrap_or(Entry { last: now, futile: None });
+            let fullness = fullness.filter(|_| watches_memory(policy));
+            if !self.failed.contains_key(name) && entry.is_due(&policy.trigger, fullness, now) {
+                self.start(name, policy, &mut entry, fullness, now);
+            }
+            timetable.policies.insert(name.clone(), entry);
+        }
+        if timetable != stored {
+            files::replace(&path, &serde_json::to_vec(&timetable)?)
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(())
+    }
+
+    fn start(
+        &mut self,
+        name: &str,
+        policy: &Policy,
+        entry: &mut Entry,
+        fullness: Option<f64>,
+        now: SystemTime,
+    ) {
+        let run_of = |report: &Report| {
+            report.policy.as_ref().filter(|run| run.name == name).map(|run| (run.at, report.state))
+        };
+        if self.manager.running().iter().any(|report| run_of(report).is_some()) {
+            return;
+        }
+        let earlier: Vec<_> = self.manager.reports().iter().filter_map(run_of).collect();
+        if let Some(&(at, _)) = earlier.last().filter(|(at, _)| *at > entry.last) {
+            return entry.ran(fullness, at);
+        }
+        if earlier
+            .iter()
+            .any(|(_, state)| matches!(state, State::Running | State::Paused | State::Interrupted))
+        {
+            return;
+        }
+        let mut job = policy.job.clone();
+        // Neither a log nor a backup is ever overwritten, so each run needs its own.
+        job.paths().for_each(|path| {
+            path.as_mut_os_string().push(format!(".{}", humantime::format_rfc3339_seconds(now)))
+        });
+        match self.manager.submit(job, Some(PolicyRun { name: name.into(), at: now })) {
+            Ok(report) => {
+                info!("policy {name} started job {}", report.id);
+                entry.ran(fullness, now);
+            }
+            Err(error) => {
+                warn!("policy {name} could not start, and will try again: {error}");
+                self.failed.insert(name.into(), Instant::now());
+            }
+        }
+    }
+
+    /// Of the fullest primary. `None` where there is no `maxmemory`.
+    fn fullness(&self) -> Result<Option<f64>, Fault> {
+        let deployment = self.manager.deployment();
+        let of_primary = |member: &Member| {
+            deployment.ask(&member.endpoint, |link| link.info(&["memory"])).ok()?.fullness()
+        };
+        Ok(deployment.discover()?.primaries().filter_map(of_primary).reduce(f64::max))
+    }
+}
+
+fn read(path: &Path) -> Result<Timetable> {
+    let timetable: Timetable = match std::fs::read(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+            return Ok(Timetable::default());
+        }
+        bytes => serde_json::from_slice(&bytes?)?,
+    };
+    ensure!(timetable.version == VERSION, "it has format version {}", timetable.version);
+    Ok(timetable)
+}

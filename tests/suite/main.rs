@@ -1,0 +1,23 @@
+//! The real binary against real servers, grouped by promise. `REDIS_SERVER` names the server.
+
+mod admin;
+mod cluster;
+mod cluster_support;
+mod deployments;
+mod expire;
+mod faults;
+mod holds;
+mod jobs;
+mod lists;
+mod live_use;
+mod operations;
+mod parallel;
+mod proxy;
+mod purge;
+mod sample;
+mod selection;
+#[path = "../stand_ins/mod.rs"]
+mod stand_ins;
+mod support;
+mod transparent;
+mod undo;

@@ -1,0 +1,98 @@
+//! Traffic first, and no new way in.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
+
+use slacktide::demo::Sidecar;
+
+use crate::support::{Ask, Home, Raw, Stack, eventually, memory, server, try_call};
+
+fn ping(address: &str) -> String {
+    Raw::to(address).send("PING\r\n").until("\r\n")
+}
+
+#[test]
+fn with_the_server_down_clients_get_an_error_and_later_service() {
+    let mut stack = Stack::new();
+    let mut before = Raw::to(&stack.proxy());
+    before.send("PING\r\n").until("+PONG\r\n");
+    stack.server.process.kill();
+    assert_eq!(before.rest(), "");
+    let refusal = Raw::to(&stack.proxy()).send("PING\r\n").rest();
+    assert!(
+        refusal.starts_with("-ERR slacktide: cannot reach the server") && refusal.ends_with("\r\n"),
+        "{refusal}"
+    );
+    stack.server.restart().unwrap();
+    assert_eq!(ping(&stack.proxy()), "+PONG\r\n");
+}
+
+#[test]
+fn running_out_of_descriptors_does_not_end_the_process() {
+    let (server, home) = (server(""), Home::new());
+    let mut command =
+        home.limited("-n 64", &format!("serve --threads 1 --upstream {}", server.address()));
+    let sidecar = Sidecar::start(&mut command, &home.state_dir()).unwrap();
+    let address = sidecar.presence.listen.to_string();
+    let crowd: Vec<_> = (0..300).map(|_| TcpStream::connect(&address).unwrap()).collect();
+    eventually("descriptors to run out", || sidecar.log().contains("cannot accept a client"));
+    drop(crowd);
+    eventually("service", || ping(&address) == "+PONG\r\n");
+}
+
+#[test]
+fn a_client_that_never_reads_costs_no_memory_and_disturbs_nobody() {
+    let stack = Stack::new();
+    stack.server.run("SETRANGE big 999999 x");
+    let mut greedy = Raw::to(&stack.proxy());
+    greedy.send("GET big\n".repeat(300)).send("SET asked 1\n");
+    eventually("the server to have answered", || stack.server.size() == 2);
+    assert_eq!(ping(&stack.proxy()), "+PONG\r\n");
+    assert!(memory(stack.sidecar.presence.pid) < 60_000);
+}
+
+#[test]
+fn unix_sockets_work_on_both_sides() {
+    let home = Home::new();
+    let (inner, outer) = (home.path("server.sock"), home.path("proxy.sock"));
+    let server = server(&format!("unixsocket {}", inner.display()));
+    let _sidecar = home.serve(&format!(
+        "--upstream unix://{} --listen unix://{}",
+        inner.display(),
+        outer.display()
+    ));
+    let (mut client, mut reply) = (UnixStream::connect(outer).unwrap(), String::new());
+    client.write_all(b"SET dead:1 x\nQUIT\n").unwrap();
+    client.read_to_string(&mut reply).unwrap();
+    assert_eq!(reply, "+OK\r\n+OK\r\n");
+    assert_eq!(home.job("purge --prefix dead: --execute")["changed"], 1);
+    assert_eq!(server.size(), 0);
+}
+
+#[test]
+fn clients_never_get_the_sidecars_login() {
+    let (server, home) = (server("requirepass s3cret"), Home::new());
+    let sidecar = home.serve(&format!("--upstream redis://:s3cret@{}/2", server.address()));
+    let mut client = Raw::to(&sidecar.presence.listen.to_string());
+    assert!(client.send("GET a\n").until("\r\n").starts_with("-NOAUTH"));
+    assert!(client.send("AUTH s3cret\nCLIENT INFO\nQUIT\n").rest().contains(" db=0 "));
+}
+
+#[test]
+fn a_public_listener_needs_a_server_with_a_password() {
+    let (server, home) = (server(""), Home::new());
+    let flags = format!("--upstream {} --listen 0.0.0.0:0", server.address());
+    home.run(&format!("serve {flags} --admin 127.0.0.1:0")).exits(1).says("--allow-public");
+    let local =
+        |sidecar: &Sidecar| sidecar.presence.listen.to_string().replace("0.0.0.0", "127.0.0.1");
+    assert_eq!(ping(&local(&home.serve(&format!("{flags} --allow-public")))), "+PONG\r\n");
+
+    let mut admin = server.connect().unwrap();
+    try_call::<()>(&mut admin, "CONFIG SET requirepass s3cret").unwrap();
+    try_call::<()>(&mut admin, "AUTH s3cret").unwrap();
+    let sidecar = home.serve(&flags);
+    assert!(ping(&local(&sidecar)).starts_with("-NOAUTH"));
+    try_call::<()>(&mut admin, "CONFIG SET requirepass ''").unwrap();
+    eventually("the listener to shut", || ping(&local(&sidecar)).contains("needs no password"));
+}

@@ -1,0 +1,177 @@
+//! `purge --backup` and `restore`.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use slacktide::backup::{Copy, Writer};
+
+use crate::support::{Ask, Home, Running, Stack, eventually, mode, server, try_call};
+
+const PURGE: &str = "purge --prefix dead: --execute --backup saved";
+
+fn digest(server: &slacktide::demo::Server) -> String {
+    server.call("DEBUG DIGEST")
+}
+
+#[test]
+fn every_type_comes_back_with_its_name_and_expiry_over_maxmemory() {
+    let stack = Stack::filled(2000);
+    let server = &stack.server;
+    for (name, size) in [("small", 3), ("large", 900)] {
+        let adds = [
+            "'RPUSH', KEY .. 'l', i",
+            "'SADD', KEY .. 's', 'm' .. i",
+            "'SADD', KEY .. 'i', i",
+            "'ZADD', KEY .. 'z', i, i",
+            "'HSET', KEY .. 'h', i, i",
+            "'XADD', KEY .. 'x', '*', 'f', i",
+        ];
+        adds.iter().for_each(|add| {
+            server.for_each(
+                size,
+                &format!("redis.call({})", add.replace("KEY", &format!("'dead:{name}'"))),
+            )
+        });
+    }
+    server.run("XGROUP CREATE dead:smallx group 0");
+    redis::cmd("SET")
+        .arg(b"dead:\0\xff\n")
+        .arg(b"\0\r\n")
+        .arg("PXAT")
+        .arg(4_000_000_000_000u64)
+        .exec(&mut stack.client())
+        .unwrap();
+    server.run("PEXPIREAT dead:largeh 4000000000000");
+    let before = digest(server);
+    server.run("CONFIG SET maxmemory 1");
+    assert_eq!(stack.job(PURGE)["changed"], 2013);
+    assert_eq!((server.size(), mode(&stack.path("saved"))), (100, 0o600));
+    server.run("CONFIG SET maxmemory 0");
+    stack.run(PURGE).exits(1).says("cannot make the backup");
+    assert_eq!((&stack.job("restore saved")["matched"], server.size()), (&2013.into(), 100));
+    assert_eq!(stack.job("restore saved --type hash --no-ttl --execute")["changed"], 1);
+    assert_eq!(stack.job("restore saved --match dead:large? --exclude *x --execute")["changed"], 5);
+    let rest = stack.job("restore saved --execute");
+    assert!(rest["changed"] == 2007 && rest["existing"] == 6, "{rest}");
+    assert_eq!(digest(server), before);
+    let at: u64 = server.call("EVAL \"local t = redis.call('TIME') return t[1] * 1000 + t[2] / 1000 + redis.call('PTTL', 'dead:largeh')\" 0");
+    assert!(at.abs_diff(4_000_000_000_000) < 100);
+}
+
+#[test]
+fn restore_spares_newer_values_skips_expired_keys_and_keeps_the_db() {
+    let stack = Stack::new();
+    let mut third = crate::support::connect(&format!("redis://{}/3", stack.server.address()));
+    let mut call = |command: &str| {
+        try_call::<redis::Value>(&mut third, command).map(|value| format!("{value:?}")).unwrap()
+    };
+    call("MSET dead:a old dead:b old");
+    call("PSETEX dead:brief 2500 old");
+    call("PSETEX clock 2500 x");
+    assert_eq!(stack.job(&format!("{PURGE} --db 3"))["changed"], 3);
+    call("SET dead:a new");
+    eventually("the expiry", || call("EXISTS clock") == "int(0)");
+    stack
+        .run("restore saved --execute")
+        .exits(0)
+        .says("1 key already there")
+        .says("1 key expired since");
+    assert!(call("GET dead:a").contains("new") && call("DBSIZE") == "int(2)");
+    stack.write("list", "dead:a\n");
+    assert_eq!(stack.job("restore saved --execute --replace --keys-from list")["changed"], 1);
+    assert!(call("GET dead:a").contains("old"));
+}
+
+#[test]
+fn a_key_that_changes_after_its_copy_is_never_deleted_with_the_stale_one() {
+    let (stack, is_over) = (Stack::new(), AtomicBool::new(false));
+    stack.server.for_each(400, "redis.call('SET', 'dead:' .. i, 'v')");
+    let (mut writer, mut lengths) = (stack.client(), [1; 400]);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for number in (0..100).cycle().take_while(|_| !is_over.load(Relaxed)) {
+                let append = format!("EVAL \"return redis.call('EXISTS', KEYS[1]) == 1 and redis.call('APPEND', KEYS[1], 'x') or 0\" 1 dead:{number}");
+                lengths[number] = lengths[number].max(try_call(&mut writer, &append).unwrap());
+            }
+        });
+        stack.run(&format!("{PURGE} --max-rate 400"));
+        is_over.store(true, Relaxed);
+    });
+    assert!(stack.server.size() <= 100);
+    stack.job("restore saved --execute --replace");
+    assert!((0..400).all(
+        |number| stack.server.call::<u64>(&format!("STRLEN dead:{number}")) == lengths[number]
+    ));
+}
+
+#[test]
+fn after_kills_the_same_file_gives_back_every_deleted_key() {
+    let mut stack = Stack::filled(30_000);
+    let before = digest(&stack.server);
+    stack.job(&format!("{PURGE} --max-rate 12000 --detach"));
+    for left in [28_000, 20_000, 12_000] {
+        eventually("deletes", || stack.server.size() < left);
+        stack.restart_sidecar();
+    }
+    stack.job("watch 1");
+    assert_eq!(stack.server.size(), 100);
+    stack.job("restore saved --execute");
+    assert_eq!(digest(&stack.server), before);
+}
+
+#[test]
+fn with_a_full_disk_no_key_goes_that_is_not_in_the_file() {
+    let (server, home) = (server(""), Home::new());
+    server.fill("dead:", 60_000).unwrap();
+    let (before, upstream) = (digest(&server), format!("--upstream {}", server.address()));
+    // A limit on file size stands in for a full disk.
+    Running::start(&mut home.limited("-f 500", &format!("{PURGE} {upstream}")))
+        .finish()
+        .exits(1)
+        .says("cannot write the backup");
+    assert!((1..60_000).contains(&server.size()));
+    home.run(&format!("restore saved --execute {upstream}")).exits(0).says("cut off");
+    assert_eq!(digest(&server), before);
+}
+
+#[test]
+fn a_giant_is_left_in_place_unless_the_limit_is_raised() {
+    let stack = Stack::filled(10);
+    stack
+        .server
+        .for_each(30, "redis.call('SETRANGE', 'dead:big' .. i, i == 0 and 3000000 or 200000, 'x')");
+    stack.run(PURGE).exits(1).says("dead:big0: it is too large").says("39 of");
+    assert_eq!(stack.job(&format!("{PURGE}2 --backup-max-size 10MB"))["changed"], 1);
+}
+
+#[test]
+fn idle_time_survives_the_copy_or_the_job_is_refused() {
+    let stack = Stack::filled(20);
+    eventually("keys to age", || stack.server.call::<u64>("OBJECT IDLETIME dead:19") >= 3);
+    let purge = stack.run(&format!("{PURGE} --idle-over 1s"));
+    if try_call::<()>(&mut stack.client(), "CLIENT NO-TOUCH ON").is_err() {
+        purge.exits(1).says("NO-TOUCH");
+        stack.job(&format!("{PURGE}2 --idle-over 1s --trust-idle"));
+    }
+    assert_eq!(stack.server.size(), 100);
+}
+
+#[test]
+fn damaged_foreign_and_too_new_files_are_named_as_such() {
+    let stack = Stack::filled(3000);
+    stack.job(PURGE);
+    let mut bytes = std::fs::read(stack.path("saved")).unwrap();
+    bytes[9000] ^= 1;
+    stack.write("damaged", &bytes);
+    stack.run("restore damaged --execute").exits(1).says("damaged at byte");
+    stack.write("foreign", "x".repeat(100));
+    stack.run("restore foreign --execute").exits(1).says("not a slacktide backup");
+    let path = stack.path("newer");
+    let from_the_future =
+        Copy { dump: [&[0, 1, b'v', 0xff, 0x7f][..], &[0; 8]].concat(), expires_at: None };
+    Writer::reopen(&path, Writer::create(&path, 0).unwrap())
+        .unwrap()
+        .append([(&b"k".to_vec(), &from_the_future)])
+        .unwrap();
+    stack.run("restore newer --execute").exits(1).says("a newer server");
+    assert_eq!(stack.server.size(), 100);
+}
