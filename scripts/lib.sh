@@ -39,6 +39,12 @@ conda_bin() {
   echo "$prefix/bin"
 }
 
+# Installs the packages of tests/clients/package.json.
+use_node() {
+  need npm npm
+  [ -d tests/clients/node_modules ] || npm ci --prefix tests/clients --silent --no-audit --no-fund
+}
+
 # Puts a Python with the packages of scripts/requirements.txt first on PATH.
 use_python() {
   need python3 python3

@@ -1,13 +1,21 @@
 //! Benchmarks against the real peers. Run them with `scripts/bench NAME`; docs/benchmarks.md has
 //! the method and the figures.
 
+mod cluster;
 mod conditions;
+mod distant;
+mod overhead;
 mod peers;
+mod plot;
 mod proxy;
 mod purge;
 mod rig;
+mod sample;
+#[path = "../../tests/stand_ins/mod.rs"]
+mod stand_ins;
 mod surge;
 mod trial;
+mod undo;
 
 use anyhow::{Result, bail};
 
@@ -19,7 +27,16 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("awkward", purge::awkward_inputs),
     ("surge", surge::run),
     ("proxy", proxy::cpu_per_request),
+    ("idle", overhead::idle_connections),
+    ("overhead", overhead::run),
     ("conditions", conditions::run),
+    ("sample", sample::run),
+    ("undo", undo::run),
+    ("round-trip", distant::round_trip),
+    ("partitions", distant::partitions),
+    ("replica", distant::scan_on_replica),
+    ("two-sidecars", distant::two_sidecars),
+    ("cluster", cluster::run),
 ];
 
 fn main() -> Result<()> {

@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
+use plotters::style::RGBColor;
+
 use crate::peers::{python_trial, xargs_trial};
-use crate::rig::{MILLION, Rig, TARGET, for_each, memory};
+use crate::rig::{MILLION, Rig, for_each, memory};
 use crate::trial::{Trial, best_holding, heading, median, print_ratio};
 
 pub const PURGE: &str = "purge --prefix dead: --execute";
@@ -53,10 +55,15 @@ pub fn against_peers() -> Result<()> {
         "\nslacktide: median {rate:.0} keys/s, peak memory {:.1} MB",
         memory(rig.sidecar.presence.pid, "VmHWM")?
     );
-    for peer in [best_holding(&xargs, TARGET), &usual, best_holding(&loops, TARGET)] {
+    for peer in [best_holding(&xargs), &usual, best_holding(&loops)] {
         print_ratio(rate, peer);
     }
-    Ok(())
+    own.sort_by(|a, b| a.rate().total_cmp(&b.rate()));
+    let usual = (&usual, "redis-py scan_iter and a pipeline of DEL", RGBColor(192, 51, 43));
+    crate::plot::draw([
+        usual,
+        (&own[own.len() / 2], "slacktide --target 1ms", RGBColor(11, 133, 112)),
+    ])
 }
 
 pub fn awkward_inputs() -> Result<()> {

@@ -22,7 +22,9 @@ pub struct Rig {
     pub direct: String,
     pub live_keys: u64,
     pub requests_per_second: f64,
-    pub target: Duration,
+    /// `None` is 1 ms over the baseline.
+    pub target: Option<Duration>,
+    pub live_prefix: &'static str,
     /// A run is put off while p99 with no job is over this.
     pub noise_limit: Duration,
 }
@@ -111,7 +113,8 @@ impl Rig {
             state_dir,
             live_keys,
             requests_per_second: 10_000.0,
-            target: TARGET,
+            target: Some(TARGET),
+            live_prefix: "live:",
             noise_limit: TARGET / 2,
         })
     }
@@ -134,18 +137,20 @@ impl Rig {
     }
 
     pub fn load(&self, address: &str) -> Result<Load> {
-        let load = Load::gets(address, self.requests_per_second, "live:", self.live_keys)?;
+        let load = Load::gets(address, self.requests_per_second, self.live_prefix, self.live_keys)?;
         make_punctual("load")?;
         Ok(load)
     }
 
-    pub fn command(&self, words: &str) -> Command {
-        let mut command = slacktide();
-        command.args(words.split(' ')).arg("--state-dir").arg(self.state_dir.path());
-        command
-    }
-
     pub fn job(&self, words: &str) -> Result<Report> {
-        Ok(serde_json::from_str(&run(self.command(words).arg("--json"))?)?)
+        job(self.state_dir.path(), words)
     }
+}
+
+pub fn job(state_dir: &std::path::Path, words: &str) -> Result<Report> {
+    Ok(serde_json::from_str(&run(slacktide()
+        .args(words.split(' '))
+        .arg("--json")
+        .arg("--state-dir")
+        .arg(state_dir))?)?)
 }

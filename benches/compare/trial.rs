@@ -7,7 +7,7 @@ use anyhow::Result;
 use slacktide::demo::Samples;
 use slacktide::units::{count, milliseconds};
 
-use crate::rig::Rig;
+use crate::rig::{Rig, TARGET};
 
 const BASELINE: Duration = Duration::from_secs(2);
 const SECOND: Duration = Duration::from_secs(1);
@@ -26,6 +26,7 @@ pub struct Trial {
     pub quiet: Range<Instant>,
     /// How often the run was put off because the machine was noisy.
     pub repeats: usize,
+    pub target: Duration,
 }
 
 pub fn timed(work: impl FnOnce() -> Result<u64>) -> Result<Work> {
@@ -62,8 +63,9 @@ impl Trial {
             let load = rig.load(address)?;
             let work = work()?;
             samples.extend(load.finish()?);
-            let trial = Self { name: name.into(), work, samples, quiet, repeats };
-            trial.print(rig.target);
+            let target = rig.target.unwrap_or_else(|| samples.p99(&quiet) + TARGET);
+            let trial = Self { name: name.into(), work, samples, quiet, repeats, target };
+            trial.print();
             return Ok(trial);
         }
     }
@@ -84,16 +86,14 @@ impl Trial {
         self.samples.p99(&self.work.span)
     }
 
-    /// Of how many seconds p99 was over `target`, and how many seconds there were.
-    pub fn seconds_over(&self, span: &Range<Instant>, target: Duration) -> (usize, usize) {
-        let seconds = self.samples.p99_by(SECOND, span);
-        (seconds.iter().filter(|p99| **p99 > target).count(), seconds.len())
-    }
-
-    fn print(&self, target: Duration) {
+    fn print(&self) {
         let over = |span| {
-            let (over, of) = self.seconds_over(span, target);
-            format!("{over} of {of}")
+            let seconds = self.samples.p99_by(SECOND, span);
+            format!(
+                "{} of {}",
+                seconds.iter().filter(|p99| **p99 > self.target).count(),
+                seconds.len()
+            )
         };
         println!(
             "| {} | {} | {:.2} | {:.2} | {:.2} | {} | {} | {} |",
@@ -115,11 +115,11 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     values[values.len() / 2]
 }
 
-/// The fastest trial that held `target`, or else the one that came nearest.
-pub fn best_holding(trials: &[Trial], target: Duration) -> &Trial {
+/// The fastest trial that held its target, or else the one that came nearest.
+pub fn best_holding(trials: &[Trial]) -> &Trial {
     let holding = trials
         .iter()
-        .filter(|trial| trial.p99() <= target)
+        .filter(|trial| trial.p99() <= trial.target)
         .max_by(|a, b| a.rate().total_cmp(&b.rate()));
     holding.or_else(|| trials.iter().min_by_key(|trial| trial.p99())).expect("there are trials")
 }

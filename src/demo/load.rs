@@ -17,7 +17,7 @@ use crate::control::Latencies;
 use crate::resp::ReplyFramer;
 use crate::upstream::pack;
 
-const CONNECTIONS: usize = 16;
+const CONNECTIONS: usize = 4;
 /// Bounds a run that nobody stops.
 const LONGEST_RUN: Duration = Duration::from_secs(3600);
 

@@ -40,6 +40,21 @@ impl Header {
     }
 }
 
+/// Takes a bulk string that lies wholly at the front of `input`, as nearly all do.
+#[inline(always)]
+pub(super) fn whole_bulk<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let digit = |byte: u8| usize::from(byte - b'0');
+    let (length, rest) = match **input {
+        [b'$', a @ b'0'..=b'9', b'\r', b'\n', ref rest @ ..] => (digit(a), rest),
+        [b'$', a @ b'0'..=b'9', b @ b'0'..=b'9', b'\r', b'\n', ref rest @ ..] => {
+            (10 * digit(a) + digit(b), rest)
+        }
+        _ => return None,
+    };
+    *input = rest.get(length + 2..)?;
+    Some(&rest[..length])
+}
+
 /// Takes up to `left` bytes off the front of `input`, and lowers `left` by as many.
 #[inline]
 pub(super) fn take<'a>(input: &mut &'a [u8], left: &mut u64) -> &'a [u8] {

@@ -1,7 +1,7 @@
 //! Finds where each RESP2 or RESP3 frame from the server ends.
 
 use super::Unframed;
-use super::header::{Header, Length, take};
+use super::header::{Header, Length, take, whole_bulk};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FrameKind {
@@ -40,6 +40,12 @@ impl ReplyFramer {
         loop {
             let children = match &mut self.state {
                 State::TypeByte => {
+                    while self.open_elements > 1 && whole_bulk(input).is_some() {
+                        self.open_elements -= 1;
+                    }
+                    if self.open_elements == 0 && whole_bulk(input).is_some() {
+                        return Ok(Some(FrameKind::Reply));
+                    }
                     let Some(&byte) = input.split_off_first() else { return Ok(None) };
                     self.begin_element(byte)?;
                     continue;

@@ -1,7 +1,7 @@
 //! Finds where each request from a client ends, in array or inline form.
 
 use super::Unframed;
-use super::header::{Header, Length, take};
+use super::header::{Header, Length, take, whole_bulk};
 
 /// Receives a request's arguments as they pass, the command name first.
 pub trait Arguments {
@@ -52,7 +52,13 @@ impl RequestFramer {
     ) -> Result<Option<()>, Unframed> {
         while let Some(&byte) = input.first() {
             match &mut self.state {
-                State::Start if byte == b'*' => self.step(input, State::Count),
+                State::Start if byte == b'*' => match **input {
+                    [_, count @ b'1'..=b'9', b'\r', b'\n', ref rest @ ..] => {
+                        (*input, self.arguments_left, self.state) =
+                            (rest, u64::from(count - b'0'), State::Dollar);
+                    }
+                    _ => self.step(input, State::Count),
+                },
                 State::Start => self.state = State::Inline(Inline::Blank),
                 State::Count => match self.header.read(input)? {
                     None => {}
@@ -62,7 +68,20 @@ impl RequestFramer {
                         self.state = State::Dollar;
                     }
                 },
-                State::Dollar if byte == b'$' => self.step(input, State::Length),
+                State::Dollar if byte == b'$' => {
+                    while let Some(argument) = whole_bulk(input) {
+                        arguments.piece(argument);
+                        arguments.end_argument();
+                        self.arguments_left -= 1;
+                        if self.arguments_left == 0 {
+                            self.state = State::Start;
+                            return Ok(Some(()));
+                        }
+                    }
+                    if input.first() == Some(&b'$') {
+                        self.step(input, State::Length);
+                    }
+                }
                 State::Dollar => return Err(Unframed),
                 State::Length => match self.header.read(input)? {
                     None => {}

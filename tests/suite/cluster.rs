@@ -28,7 +28,9 @@ fn every_kind_of_job_covers_all_shards() {
     home.run(&format!("purge --all --db 1 {}", cluster.upstream()))
         .exits(1)
         .says("cannot select db 1");
-    (0..3).for_each(|primary| drop(cluster.add_replica(primary)));
+    for primary in 0..3 {
+        cluster.add_replica(primary);
+    }
     home.job(&format!(
         "purge --prefix dead:6 --scan-on replica --execute --upstream {}",
         cluster.nodes[4].address()

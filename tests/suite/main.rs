@@ -1,6 +1,7 @@
 //! The real binary against real servers, grouped by promise. `REDIS_SERVER` names the server.
 
 mod admin;
+mod clients;
 mod cluster;
 mod cluster_support;
 mod deployments;

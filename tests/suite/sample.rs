@@ -179,7 +179,10 @@ fn findings_name_the_cause_and_the_next_command() {
     stack.server.run("CONFIG SET maxmemory 0");
     stack.server.run("SETRANGE giant 200000000 x");
     eventually("a sample that misses the giant", || {
-        stack.run("sample --samples 200").stdout.contains("giant keys that the sample missed")
+        stack
+            .run("sample --samples 200 --json")
+            .stdout
+            .contains("giant keys that the sample missed")
     });
 }
 

@@ -1,0 +1,93 @@
+//! Three shards. They share one core, so the figures understate a real cluster's.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use slacktide::demo::{Load, Server, await_condition};
+use slacktide::jobs::JobId;
+use slacktide::upstream::{Slots, pack};
+
+use crate::peers::shell;
+use crate::purge::PURGE;
+use crate::rig::{MILLION, Rig, call, make_punctual, pinned_server};
+use crate::trial::{Trial, heading, median, print_ratio, timed};
+
+fn shard_of(key: &str) -> usize {
+    usize::from(Slots::of_key(key.as_bytes())) * 3 / usize::from(Slots::TOTAL)
+}
+
+fn fill(nodes: &[&Server], prefix: &str, count: u64) -> Result<()> {
+    let mut pipelines = [(); 3].map(|()| redis::pipe());
+    for key in (0..count).map(|number| format!("{prefix}:{number}")) {
+        pipelines[shard_of(&key)].cmd("SET").arg(&key).arg("value").ignore();
+    }
+    pipelines
+        .iter()
+        .zip(nodes)
+        .try_for_each(|(pipeline, node)| Ok(pipeline.exec(&mut node.connect()?)?))
+}
+
+/// Keys deleted a second on each node, over `time`.
+fn rates(nodes: &[&Server], time: Duration) -> Result<Vec<f64>> {
+    let sizes = || nodes.iter().map(|node| call::<f64>(node, "DBSIZE")).collect::<Result<Vec<_>>>();
+    let (before, start) = (sizes()?, Instant::now());
+    std::thread::sleep(time);
+    Ok(sizes()?
+        .iter()
+        .zip(before)
+        .map(|(after, before)| (before - after) / start.elapsed().as_secs_f64())
+        .collect())
+}
+
+pub fn run() -> Result<()> {
+    let mut others =
+        (0..3).map(|_| pinned_server("cluster-enabled yes")).collect::<Result<Vec<_>>>()?;
+    for (node, slots) in others.iter().zip(["0 5461", "5462 10922", "10923 16383"]) {
+        call::<()>(node, &format!("CLUSTER ADDSLOTSRANGE {slots}"))?;
+        call::<()>(node, &format!("CLUSTER MEET 127.0.0.1 {}", others[0].port))?;
+    }
+    for node in &others {
+        await_condition("the cluster", || {
+            Ok(call::<String>(node, "CLUSTER INFO")?.contains("cluster_state:ok").then_some(()))
+        })?;
+    }
+    let first = others.remove(0);
+    let seed = first.address();
+    let mut rig = Rig::in_front_of(first, &["--upstream", &seed, "--target", "1ms"], MILLION)?;
+    // The measured clients use the first shard, which holds this tag.
+    rig.live_prefix = "{b}live:";
+    let nodes = [&rig.server, &others[0], &others[1]];
+    fill(&nodes, "live", MILLION)?;
+    let ports: Vec<String> = nodes.iter().map(|node| node.port.to_string()).collect();
+    let piped = format!(
+        "for port in {}; do redis-cli -p $port --scan --pattern 'dead:*' --count 400 | sed 's/^/UNLINK /' | redis-cli -p $port --pipe; done",
+        ports.join(" ")
+    );
+    heading();
+    let (mut own, mut peers) = (Vec::new(), Vec::new());
+    for _ in 0..2 {
+        fill(&nodes, "dead", MILLION)?;
+        own.push(Trial::slacktide(&rig, "slacktide", PURGE)?.rate());
+        fill(&nodes, "dead", MILLION)?;
+        peers.push(Trial::run(&rig, "redis-cli --scan, --pipe", &rig.direct, || {
+            timed(|| shell(&piped).map(|_| MILLION))
+        })?);
+    }
+    print_ratio(median(own), peers.last().context("no peer")?);
+
+    fill(&nodes, "dead", 3 * MILLION)?;
+    let id: JobId = rig.job(&format!("{PURGE} --detach"))?.id;
+    std::thread::sleep(Duration::from_secs(1));
+    let calm = rates(&nodes, Duration::from_secs(2))?;
+    // Sleeping overloads one shard without taking the others' core.
+    let overload = Load::start(&nodes[2].address(), 400.0, |out| {
+        pack(out, [&b"DEBUG"[..], b"SLEEP", b"0.002"])
+    })?;
+    make_punctual("load")?;
+    std::thread::sleep(Duration::from_secs(1));
+    let strained = rates(&nodes, Duration::from_secs(2))?;
+    overload.finish()?;
+    rig.job(&format!("cancel {id}"))?;
+    println!("keys/s by shard: {calm:.0?}, and with the third overloaded: {strained:.0?}");
+    Ok(())
+}
