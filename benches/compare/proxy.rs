@@ -9,7 +9,7 @@ use slacktide::demo::{Process, await_condition, free_port};
 use crate::rig::{Rig, call, cpu_time, for_each, run};
 use crate::trial::median;
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
 /// A name, the number of requests, and redis-benchmark's flags.
 pub const WORKLOADS: [(&str, u32, &str); 6] = [
     ("GET, 1 client", 20_000, "-c 1 GET live:1"),

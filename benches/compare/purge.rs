@@ -36,9 +36,7 @@ pub fn against_peers() -> Result<()> {
     let (mut own, mut xargs, mut loops) = (vec![ours(&rig)?], Vec::new(), Vec::new());
     // slacktide runs between the peers, so that a drift in the machine's speed meets both.
     for ((count, batch), loop_count) in
-        [(300, 500), (600, 600), (600, 1000), (1000, 1500), (1000, 2500)]
-            .into_iter()
-            .zip([400, 800, 1100, 1400, 2000])
+        [(400, 400), (500, 600), (700, 800), (1000, 1000)].into_iter().zip([400, 600, 800, 1100])
     {
         rig.populate("dead", MILLION)?;
         xargs.push(xargs_trial(&rig, count, batch)?);
@@ -48,8 +46,6 @@ pub fn against_peers() -> Result<()> {
     }
     rig.populate("dead", MILLION)?;
     let usual = python_trial(&rig, "pipeline_del", 5000, Duration::MAX)?;
-    own.push(ours(&rig)?);
-
     let rate = median(own.iter().map(Trial::rate));
     println!(
         "\nslacktide: median {rate:.0} keys/s, peak memory {:.1} MB",

@@ -11,7 +11,7 @@ use crate::rig::{Rig, TARGET};
 
 const BASELINE: Duration = Duration::from_secs(2);
 const SECOND: Duration = Duration::from_secs(1);
-const MOST_REPEATS: usize = 5;
+const MOST_REPEATS: usize = 3;
 
 /// When the work ran, and how many keys it dealt with.
 pub struct Work {

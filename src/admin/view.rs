@@ -43,7 +43,7 @@ impl View {
         let listed = newest.filter(|(age, report)| *age < ENDED_JOBS || !report.state.has_ended());
         Self {
             place: format!(
-                "{} → {} · {} connections",
+                "{} → {} · clients: {}",
                 status.listen, status.upstream, status.connections
             ),
             servers: api.manager.deployment().nodes().into_iter().map(server).collect(),

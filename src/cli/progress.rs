@@ -8,8 +8,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::output;
 use crate::control::Hold;
-use crate::jobs::{Report, ShardReport};
-use crate::units::{count, latency, roughly};
+use crate::jobs::{Forecast, Report, ShardReport};
+use crate::units::{bytes, count, latency, roughly};
 
 const FIRST_LINE_AFTER: Duration = Duration::from_millis(400);
 const LINE_EVERY: Duration = Duration::from_secs(5);
@@ -68,9 +68,11 @@ fn lines(report: &Report) -> Vec<String> {
     facts.push(format!("{}/s", count(report.rate as u64)));
     facts.extend(report.eta_seconds.map(|eta| format!("ETA {}", roughly(eta))));
     let mut lines = vec![facts.join(", ")];
-    lines.extend(
-        report.forecast.as_ref().map(super::summary::forecast).filter(|line| !line.is_empty()),
-    );
+    if let Some(Forecast { bytes: size, seconds, .. }) = &report.forecast {
+        let size = size.map(|size| format!("about {} in memory", bytes(size.estimate)));
+        let time = seconds.map(|seconds| format!("real run roughly {}", roughly(seconds)));
+        lines.extend(size.into_iter().chain(time).reduce(|size, time| format!("{size}, {time}")));
+    }
     lines.extend(report.live_use.iter().filter(|seen| seen.uses > 0).map(crate::jobs::plainly));
     match &report.shards[..] {
         [] | [_] => lines.extend(report.shards.iter().filter_map(latency_against_target)),

@@ -15,7 +15,7 @@ pub(super) fn overview(status: &Status) -> String {
             "slacktide {} on {}, in front of {}{stopping}",
             status.version, status.listen, status.upstream
         ),
-        format!("{} client connections, target {}", count(status.connections), status.target),
+        format!("Client connections: {}. Target: {}.", count(status.connections), status.target),
         format!("Live page: {}", status.page),
     ];
     lines

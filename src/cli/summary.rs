@@ -36,10 +36,10 @@ pub(super) fn summary(report: &Report, hints: &Hints) -> String {
             task.past_tense()
         )
     }];
-    lines.extend(remarks(report));
     let would_change = report.dry_run && report.matched > 0 && task != Task::Sample;
+    lines.extend(report.forecast.as_ref().filter(|_| would_change).map(forecast));
+    lines.extend(remarks(report));
     if would_change {
-        lines.extend(report.forecast.as_ref().map(forecast));
         lines.push("For example:".into());
         lines.extend(report.examples.iter().map(|name| format!("  {name}")));
     }
@@ -53,7 +53,7 @@ pub(super) fn summary(report: &Report, hints: &Hints) -> String {
     lines.join("\n")
 }
 
-pub(super) fn forecast(forecast: &Forecast) -> String {
+fn forecast(forecast: &Forecast) -> String {
     let size = forecast.bytes.map(|size| format!("They take {}. ", with_range(size, bytes)));
     let time = forecast
         .seconds
@@ -96,7 +96,8 @@ fn remarks(report: &Report) -> Vec<String> {
     let counted = [
         (report.refused, refusal.as_str()),
         (report.protected, "left alone under `protect`"),
-        (report.missing, "already gone"),
+        // After a scan, they are mostly keys that it gave twice.
+        (if report.command.contains("--keys-from") { report.missing } else { 0 }, "already gone"),
         (report.existing, "already there, and left alone; --replace overwrites"),
         (report.expired, "expired since the backup"),
         (report.unconfirmed, "probably changed as well: the server's reply was lost"),

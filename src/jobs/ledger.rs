@@ -17,6 +17,8 @@ pub(super) struct Ledger {
     pub unconfirmed: u64,
     /// Keys whose change was sent and not answered. They are paid for, and are tried again.
     pub doubts: Vec<Name>,
+    /// Keys that were changed when the log could not be written.
+    pub unlogged: Vec<Name>,
     /// Found set on disk, it means that the last run was killed.
     pub is_open: bool,
     forfeited: u64,
@@ -38,6 +40,10 @@ pub(super) enum Grant {
 impl Ledger {
     fn spent(&self) -> u64 {
         self.changed + self.unconfirmed + self.forfeited + self.doubts.len() as u64
+    }
+
+    pub(super) fn has_loose_ends(&self) -> bool {
+        !self.doubts.is_empty() || !self.unlogged.is_empty()
     }
 
     pub(super) fn grant(&mut self, wanted: usize, limit: Option<u64>) -> Grant {

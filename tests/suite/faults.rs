@@ -56,8 +56,8 @@ fn a_restarted_server_is_waited_for_and_walked_again() {
 }
 
 /// Puts the server into a state, sees the job name it, and sees the job finish once it has passed.
-fn waits_out(reason: &str, begin: &[&str], end: &[&str]) {
-    for conditions in ["", "--no-ttl"] {
+fn waits_out(reason: &str, variants: &[&str], begin: &[&str], end: &[&str]) {
+    for conditions in variants {
         let stack = Stack::filled(12_000);
         stack.job(&format!("{PACED} {conditions}"));
         stack.await_changes(1, 1);
@@ -71,8 +71,10 @@ fn waits_out(reason: &str, begin: &[&str], end: &[&str]) {
 
 #[test]
 fn noreplicas_is_waited_out() {
+    // Redis 6.2 does not refuse a script's writes for this.
     waits_out(
         "NOREPLICAS",
+        &[""],
         &["CONFIG SET min-replicas-to-write 1"],
         &["CONFIG SET min-replicas-to-write 0"],
     );
@@ -84,6 +86,7 @@ fn readonly_is_waited_out() {
     let primary = server("requirepass never-given");
     waits_out(
         "READONLY",
+        &["", "--no-ttl"],
         &[&format!("REPLICAOF 127.0.0.1 {}", primary.port)],
         &["REPLICAOF NO ONE"],
     );
@@ -91,7 +94,7 @@ fn readonly_is_waited_out() {
 
 #[test]
 fn client_pause_is_waited_out() {
-    waits_out("no_answer", &["CLIENT PAUSE 60000 WRITE"], &["CLIENT UNPAUSE"]);
+    waits_out("no_answer", &["", "--no-ttl"], &["CLIENT PAUSE 60000 WRITE"], &["CLIENT UNPAUSE"]);
 }
 
 #[test]

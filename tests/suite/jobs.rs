@@ -154,7 +154,8 @@ fn a_full_disk_fails_the_job_and_not_the_proxy() {
     assert!(server.size() > 0);
     crate::support::Raw::to(&sidecar.presence.listen.to_string()).send("PING\n").until("+PONG\r\n");
     drop(sidecar);
-    home.job("resume 1");
+    let report = home.job("resume 1");
+    assert!(report["changed"] == 30_000 && report["unconfirmed"] == 0, "{report}");
     assert_eq!((server.size(), home.sorted_lines("log").len()), (0, 30_000));
 }
 

@@ -84,6 +84,8 @@ pub(super) struct Batcher<'a> {
     is_cluster: bool,
     command: Command,
     grouping: Grouping,
+    /// Tell exactly which keys were missing, at the cost of one UNLINK for each.
+    pub is_exact: bool,
     sizer: Sizer,
     /// The script takes only so many large keys at once, and sending more is waste.
     most_useful: usize,
@@ -113,6 +115,7 @@ impl<'a> Batcher<'a> {
             is_cluster: terrain.is_cluster,
             command,
             grouping,
+            is_exact: false,
             sizer,
             most_useful: usize::MAX,
             packed: Vec::new(),
@@ -125,13 +128,6 @@ impl<'a> Batcher<'a> {
             Command::Exists => self.spec.select.keys_from.is_some(),
             Command::Absent => self.spec.restore.as_ref().is_some_and(|restore| !restore.replace),
             _ => true,
-        }
-    }
-
-    /// From now on, tells exactly which keys were missing.
-    pub(super) fn be_exact(&mut self) {
-        if matches!(self.command, Command::Unlink) {
-            self.grouping = Grouping::OneByOne;
         }
     }
 
@@ -182,6 +178,7 @@ impl<'a> Batcher<'a> {
 
     fn group(&self, keys: &mut [Key]) -> Vec<Range<usize>> {
         let lengths: Vec<usize> = match self.grouping {
+            _ if self.is_exact && matches!(self.command, Command::Unlink) => vec![1; keys.len()],
             Grouping::Together => vec![keys.len()],
             Grouping::OneByOne => vec![1; keys.len()],
             Grouping::BySlot => {

@@ -25,8 +25,9 @@ enum Attempt {
 
 pub struct Change<'a> {
     job: &'a Job,
-    terrain: Terrain,
     batcher: Batcher<'a>,
+    /// Keys that are gone already must stay out of the log.
+    expects_missing: bool,
     journal: Option<Journal>,
 }
 
@@ -34,12 +35,8 @@ impl<'a> Change<'a> {
     pub(in crate::jobs) fn new(job: &'a Job, terrain: Terrain) -> Result<Self, Interrupt> {
         let journal = job.files.log.as_ref().map(|_| job.folder.journal()).transpose();
         let journal = journal.map_err(|error| Interrupt::disk("save the job's state", error))?;
-        let mut batcher = Batcher::new(&job.spec, Step::Change, terrain);
-        // A list may name many keys that do not exist, and those must stay out of the log.
-        if job.spec.select.keys_from.is_some() && job.files.log.is_some() {
-            batcher.be_exact();
-        }
-        Ok(Self { job, terrain, batcher, journal })
+        let batcher = Batcher::new(&job.spec, Step::Change, terrain);
+        Ok(Self { job, batcher, expects_missing: job.spec.select.keys_from.is_some(), journal })
     }
 
     /// Tries again the keys whose reply was lost, as far as `is_ours` says that they live here.
@@ -54,11 +51,7 @@ impl<'a> Change<'a> {
             return written_off.map_err(|error| Interrupt::disk("write the log", error));
         }
         let mut keys = self.job.record.lock().ledger.take_doubts(is_ours);
-        let usual = std::mem::replace(
-            &mut self.batcher,
-            Batcher::new(&self.job.spec, Step::Change, self.terrain),
-        );
-        self.batcher.be_exact();
+        self.batcher.is_exact = true;
         let mut outcome = Ok(());
         while !keys.is_empty() && outcome.is_ok() {
             let round = &mut Round::default();
@@ -67,7 +60,7 @@ impl<'a> Change<'a> {
             outcome =
                 self.apply(batch, Attempt::AfterDoubt, wire, round).map(|again| keys.extend(again));
         }
-        self.batcher = usual;
+
         self.doubt(keys);
         outcome
     }
@@ -156,9 +149,7 @@ impl<'a> Change<'a> {
         let taken = round.sort_out(self.job, batch, outcomes, &mut again);
         round.spend_copies(&taken);
         round.tally.missing += vanished;
-        if vanished > 0 && self.job.files.log.is_some() {
-            self.batcher.be_exact();
-        }
+        self.expects_missing |= vanished > 0;
         let changed = taken.len() as u64 - vanished - unconfirmed;
         wire.gauges.changed.fetch_add(changed, Relaxed);
         wire.node.counters.changed.fetch_add(changed, Relaxed);
@@ -167,8 +158,10 @@ impl<'a> Change<'a> {
         record.ledger.unconfirmed += unconfirmed;
         record.ledger.release(size - if attempt == Attempt::AfterDoubt { again.len() } else { 0 });
         drop(record);
-        // A journal that stays behind puts this batch into the log when the job is resumed.
-        let listed = self.job.list_taken(taken.iter()).inspect_err(|_| self.journal = None);
+        let listed = self.job.list_taken(taken.iter());
+        if listed.is_err() {
+            self.job.record.lock().ledger.unlogged.extend(taken.into_iter().map(Name));
+        }
         match listed.err().or(interrupt) {
             None => Ok(again),
             Some(interrupt) => {
@@ -204,6 +197,8 @@ impl Action for Change<'_> {
             keys.sort_unstable();
             keys.dedup();
         }
+        self.batcher.is_exact =
+            self.job.files.log.is_some() && (self.expects_missing || round.ends_a_range);
         while !keys.is_empty() {
             let wanted = self.job.pace(self.batcher.next_size(&keys, &round.copies, wire), wire)?;
             let batch = keys.split_off(keys.len() - self.grant(wanted, wire)?);
@@ -215,10 +210,10 @@ impl Action for Change<'_> {
 
 impl Drop for Change<'_> {
     fn drop(&mut self) {
-        // Doubts must be on disk before the journal that names them goes.
-        let has_doubts = !self.job.record.lock().ledger.doubts.is_empty();
+        // Loose ends must be on disk before the journal that names them goes.
+        let has_loose_ends = self.job.record.lock().ledger.has_loose_ends();
         if let Some(journal) = &self.journal
-            && (!has_doubts || self.job.save().is_ok())
+            && (!has_loose_ends || self.job.save().is_ok())
         {
             journal.remove();
         }

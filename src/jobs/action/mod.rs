@@ -30,6 +30,8 @@ pub(super) struct Round {
     pub tally: Tally,
     /// Slots that turned out to be elsewhere. Another pass must cover them.
     pub moved: Vec<u16>,
+    /// A range's last page may hold keys that the next range's lane has just changed.
+    pub ends_a_range: bool,
     pub observations: Vec<crate::sample::Observation>,
     /// Of keys that are about to be deleted or restored, and their size.
     pub copies: Copies,

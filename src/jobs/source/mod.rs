@@ -204,6 +204,7 @@ impl<'a> Source<'a> {
         round.tally.examined += examined as u64;
         wire.node.counters.scanned.fetch_add(examined as u64, Relaxed);
         if has_ended {
+            round.ends_a_range = matches!(part, Part::Range { .. });
             *part = Part::Ended;
         }
         Ok(keys)

@@ -148,7 +148,7 @@ impl Store {
         if !state.has_ended() {
             if stop == Stop::Cancel {
                 folder.recover_doubts(&mut record.ledger);
-                let log = record.spec.log.as_deref().filter(|_| !record.ledger.doubts.is_empty());
+                let log = record.spec.log.as_deref().filter(|_| record.ledger.has_loose_ends());
                 let log = log.map(KeyLog::reopen).transpose().context("cannot open the log")?;
                 record.write_off_doubts(log.as_ref()).context("cannot write the log")?;
             }

@@ -84,11 +84,13 @@ impl Record {
         }
     }
 
-    /// Doubts that will never be tried again count as unconfirmed, and are logged.
+    /// Doubts that will never be tried again count as unconfirmed. They are logged, with any keys
+    /// that could not be before.
     pub(in crate::jobs) fn write_off_doubts(&mut self, log: Option<&KeyLog>) -> io::Result<()> {
         if let Some(log) = log {
-            log.append(self.ledger.doubts.iter().map(|name| &name.0))?;
+            log.append(self.ledger.unlogged.iter().chain(&self.ledger.doubts).map(|name| &name.0))?;
         }
+        self.ledger.unlogged.clear();
         self.ledger.unconfirmed += std::mem::take(&mut self.ledger.doubts).len() as u64;
         Ok(())
     }
