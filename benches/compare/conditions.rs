@@ -23,7 +23,7 @@ pub fn run() -> Result<()> {
     let rig = Rig::start(MILLION)?;
     heading();
     half_with_ttl(&rig)?;
-    let peer = python_trial(&rig, "ttl_then_del", 1000, Duration::from_secs(20))?;
+    let peer = python_trial(&rig, "ttl_then_del", 1000, Duration::from_secs(8))?;
     let runs = [
         ("purge --no-ttl", NO_TTL.to_owned()),
         ("purge --no-ttl --log", format!("{NO_TTL} --log LOG")),
@@ -32,7 +32,7 @@ pub fn run() -> Result<()> {
         ("purge --log", format!("{PURGE} --log LOG")),
     ];
     let mut rates = [const { Vec::new() }; 5];
-    for (round, index) in (0..5).cycle().take(15).enumerate() {
+    for (round, index) in (0..5).cycle().take(10).enumerate() {
         half_with_ttl(&rig)?;
         let log = rig.state_dir.path().join(format!("{round}.log"));
         let words = runs[index].1.replace("LOG", &log.to_string_lossy());

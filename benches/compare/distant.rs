@@ -6,14 +6,13 @@ use anyhow::{Context, Result};
 use slacktide::demo::{Server, await_condition};
 use slacktide::upstream::Info;
 
-use crate::peers::python_trial;
+use crate::peers::{PEER_TIME, python_trial};
 use crate::purge::PURGE;
 use crate::rig::{CLIENT_CORE, MILLION, Rig, TARGET, call, cpu_time, pin, pinned_server};
 use crate::stand_ins::{delayed, fill_partitions, partitioned};
 use crate::trial::{Trial, best_holding, heading, median, print_ratio, timed};
 
 const ROUND_TRIP: Duration = Duration::from_millis(1);
-const PEER_TIME: Duration = Duration::from_secs(4);
 
 /// The delaying relay shares a core with the clients, so they send less.
 fn behind(server: Server, address: String) -> Result<Rig> {

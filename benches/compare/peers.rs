@@ -10,6 +10,9 @@ use slacktide::demo::Process;
 use crate::rig::{Rig, port_of, run};
 use crate::trial::{Trial, Work, timed};
 
+/// A peer's rate is steady, so a sweep of its settings stops each run after this long.
+pub const PEER_TIME: Duration = Duration::from_secs(4);
+
 /// Runs a script of peers.py against `port`, for no longer than `patience`.
 pub fn python(
     port: u16,
@@ -49,8 +52,10 @@ pub fn shell(script: &str) -> Result<String> {
 
 pub fn xargs_trial(rig: &Rig, count: u64, batch: u64) -> Result<Trial> {
     let cli = format!("redis-cli -p {}", rig.server.port);
-    let script =
-        format!("{cli} --scan --pattern 'dead:*' --count {count} | xargs -n {batch} {cli} unlink");
+    let script = format!(
+        "{cli} --scan --pattern 'dead:*' --count {count} | timeout {} xargs -n {batch} {cli} unlink || true",
+        PEER_TIME.as_secs()
+    );
     Trial::run(
         rig,
         &format!("redis-cli --scan --count {count}, xargs -n {batch}"),

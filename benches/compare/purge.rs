@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use plotters::style::RGBColor;
 
-use crate::peers::{python_trial, xargs_trial};
+use crate::peers::{PEER_TIME, python_trial, xargs_trial};
 use crate::rig::{MILLION, Rig, for_each, memory};
 use crate::trial::{Trial, best_holding, heading, median, print_ratio};
 
@@ -41,7 +41,7 @@ pub fn against_peers() -> Result<()> {
         rig.populate("dead", MILLION)?;
         xargs.push(xargs_trial(&rig, count, batch)?);
         rig.populate("dead", MILLION)?;
-        loops.push(python_trial(&rig, "scan_unlink", loop_count, Duration::MAX)?);
+        loops.push(python_trial(&rig, "scan_unlink", loop_count, PEER_TIME)?);
         own.push(ours(&rig)?);
     }
     rig.populate("dead", MILLION)?;
@@ -67,12 +67,12 @@ pub fn awkward_inputs() -> Result<()> {
     heading();
     let hash =
         "for field = 1, 60 do redis.call('HSET', 'dead:' .. i, field, string.rep('x', 1000)) end";
-    for _ in 0..3 {
+    for _ in 0..2 {
         for_each(&rig.server, 100_000, hash)?;
         Trial::slacktide(&rig, "100,000 hashes of 60 x 1 kB", PURGE)?;
     }
     rig.populate("dead", 4 * MILLION)?;
-    for _ in 0..3 {
+    for _ in 0..2 {
         Trial::slacktide(&rig, "nothing matches among 5M", "purge --match *nothing* --execute")?;
     }
     Trial::slacktide(&rig, "4M of 5M", PURGE)?;

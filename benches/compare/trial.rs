@@ -11,7 +11,7 @@ use crate::rig::{Rig, TARGET};
 
 const BASELINE: Duration = Duration::from_secs(2);
 const SECOND: Duration = Duration::from_secs(1);
-const MOST_REPEATS: usize = 3;
+const MOST_REPEATS: usize = 2;
 
 /// When the work ran, and how many keys it dealt with.
 pub struct Work {
@@ -112,7 +112,7 @@ impl Trial {
 pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     let mut values: Vec<f64> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+    (values[values.len() / 2] + values[(values.len() - 1) / 2]) / 2.0
 }
 
 /// The fastest trial that held its target, or else the one that came nearest.

@@ -55,6 +55,6 @@ impl Baseline {
     pub(super) fn transit(&self, most_jitter: Duration) -> Duration {
         let probes = &self.both_generations.probes;
         let fastest = probes.quantile(0.0);
-        probes.quantile(0.9).min(fastest + most_jitter.min(fastest / 2))
+        probes.quantile(0.5).min(fastest + most_jitter.min(fastest / 2))
     }
 }

@@ -18,16 +18,16 @@ use crate::units::{Span, milliseconds, serde_as_text};
 /// What an automatic target adds to the baseline.
 const AUTO_MARGIN: Duration = Duration::from_millis(1);
 /// Where between baseline and target p99 is steered. The rest covers the hop that we cannot see.
-const AIM: f64 = 0.72;
+const AIM: f64 = 0.62;
 /// The longest slice, as a part of the room under the target. Slices vary, and the clients that
 /// waited for one also queue behind each other.
 const LONGEST_SLICE: f64 = 0.45;
 /// Past this, longer slices gain no throughput on any network and only cost memory.
 const SLICE_CEILING: Duration = Duration::from_millis(10);
 /// `level` is the slice as a part of the longest one. Below `FULL_SHARE`, the share falls with it.
-const LOWEST_LEVEL: f64 = 0.05;
-const FIRST_LEVEL: f64 = 0.3;
-const FULL_SHARE: f64 = 0.25;
+const LOWEST_LEVEL: f64 = 0.12;
+const FIRST_LEVEL: f64 = 0.4;
+const FULL_SHARE: f64 = 0.4;
 /// Late requests earned per request: part of the 1% that a p99 allows, plus those that come anyway.
 const OWN_LATE_RATE: f64 = 0.006;
 const ALLOWED_LATE_RATE: f64 = 0.01;
@@ -85,16 +85,9 @@ pub struct Allowance {
     pub transit: Duration,
     /// A request that has waited this long is late.
     pub target: Duration,
+    /// How many slices may be in flight.
+    pub depth: usize,
     pub hold: Option<Hold>,
-}
-
-impl Allowance {
-    /// How many slices must be in flight to reach the share.
-    pub fn depth(&self) -> usize {
-        let round_trip = self.transit + self.slice;
-        // A short gap between slices is not worth filling: the waiting clients are served in it.
-        ((self.share * round_trip.div_duration_f64(self.slice) - 0.4).ceil() as usize).max(1)
-    }
 }
 
 /// What jobs did during a window.
@@ -202,13 +195,13 @@ impl Law {
                 _ => Hold::BackingOff,
             }),
         };
-        Allowance {
-            slice: longest.mul_f64(self.level),
-            share: (self.level / FULL_SHARE).min(self.max_share),
-            transit: self.baseline.transit(longest),
-            target,
-            hold,
-        }
+        let share = (self.level / FULL_SHARE).min(self.max_share);
+        let transit = self.baseline.transit(longest / 2);
+        // By the longest slice, so that a cut is not undone by sending more of the shorter ones.
+        let to_fill = share * (transit + longest).div_duration_f64(longest);
+        // A short gap between slices is not worth filling: the waiting clients are served in it.
+        let depth = ((to_fill - 0.4).ceil() as usize).max(1);
+        Allowance { slice: longest.mul_f64(self.level), share, transit, target, depth, hold }
     }
 
     fn has_baseline(&self, now: Instant) -> bool {

@@ -27,7 +27,7 @@ impl Pacer {
     }
 
     pub(super) fn next_start(&self, allowance: &Allowance, now: Instant) -> Start {
-        if self.in_flight >= allowance.depth() {
+        if self.in_flight >= allowance.depth {
             Start::AfterAReply
         } else if now < self.next_start {
             Start::At(self.next_start)

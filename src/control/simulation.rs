@@ -201,6 +201,25 @@ fn noisy_tails_that_are_not_ours_do_not_starve_the_job() {
 }
 
 #[test]
+fn a_cut_never_deepens_the_pipeline() {
+    let (mut now, mut depths) = (Instant::now(), Vec::new());
+    let mut law = Law::new("3ms".parse().unwrap(), now);
+    for (demand, latency) in
+        [[(Demand::Quiet, 2000.0); 10], [(Demand::Worked, 2990.0); 10]].concat().repeat(6)
+    {
+        let mut window = Window::default();
+        (0..100).for_each(|_| window.probes.record(micros(latency)));
+        now += TICK;
+        law.observe(&window, demand, now);
+        depths.push(law.allowance().depth);
+    }
+    assert!(
+        depths[0] > 4 && depths.last() < Some(&4) && depths.is_sorted_by(|a, b| a >= b),
+        "{depths:?}"
+    );
+}
+
+#[test]
 fn an_automatic_target_follows_a_baseline_that_rises() {
     let slow = World { requests_per_second: 200.0, request_micros: 2000.0, ..CALM };
     for seed in SEEDS {

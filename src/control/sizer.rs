@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 const RECENT: usize = 8;
-const TRUSTED: usize = 5;
+/// Which of them count, in order of cost per key.
+const TRUSTED: std::ops::Range<usize> = 2..6;
 const FIRST_SIZE: usize = 10;
 
 /// Sizes one kind of command: COUNT for SCAN, or keys per UNLINK.
@@ -15,7 +16,7 @@ pub struct Sizer {
     /// Keys and seconds of the latest slices, newest first.
     recent: [(f64, f64); RECENT],
     seconds_per_key: f64,
-    /// Twice the largest size that has been tried, within `largest`.
+    /// Twice the largest recent size, within `largest`.
     proven: usize,
     largest: usize,
 }
@@ -47,11 +48,13 @@ impl Sizer {
         self.recent[0] = (keys.max(1) as f64, busy.as_secs_f64());
         let mut sorted = self.recent;
         sorted.sort_by(|a, b| (a.1 / a.0.max(1.0)).total_cmp(&(b.1 / b.0.max(1.0))));
-        // The dearest ones have most likely waited behind someone else's command.
+        // The dearest have most likely waited behind someone else's command, and the cheapest had
+        // luck on the network.
         let (counted, seconds) =
-            sorted[..TRUSTED].iter().fold((0.0, 0.0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
+            sorted[TRUSTED].iter().fold((0.0, 0.0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
         self.seconds_per_key = seconds / f64::max(counted, 1.0);
-        self.proven = self.proven.max(2 * keys).min(self.largest);
+        let largest_recent = self.recent.iter().map(|(keys, _)| *keys as usize).max().unwrap_or(0);
+        self.proven = (2 * largest_recent).max(FIRST_SIZE).min(self.largest);
     }
 }
 
@@ -88,6 +91,16 @@ mod tests {
         sizes(&mut sizer, 1, 20);
         sizes(&mut sizer, 50, 1);
         assert!(sizes(&mut sizer, 1, 2)[1] >= 499);
+    }
+
+    #[test]
+    fn slices_that_seem_free_by_luck_do_not_inflate_the_next() {
+        let mut sizer = Sizer::up_to(10_000);
+        for jitter in [-400, 0, 400, 0, -500, 100, 0, 300].into_iter().cycle().take(100) {
+            let size = sizer.size(SLICE);
+            assert!(size <= 700, "{size}");
+            sizer.learn(size, Duration::from_micros((size as u64).saturating_add_signed(jitter)));
+        }
     }
 
     #[test]

@@ -132,7 +132,7 @@ impl Node {
             slice_ms: milliseconds(allowance.slice),
             share: allowance.share,
             used_share: last.used_share,
-            depth: allowance.depth(),
+            depth: allowance.depth,
             hold: allowance.hold.filter(|_| self.is_in_use()),
         }
     }

@@ -235,7 +235,7 @@ impl<'a> Shard<'a> {
         let (mut running, mut looked, mut outcome) = (0, Instant::now(), Ok(()));
         std::thread::scope(|scope| {
             loop {
-                let depth = lanes.replica.unwrap_or(lanes.primary).throttle().allowance().depth();
+                let depth = lanes.replica.unwrap_or(lanes.primary).throttle().allowance().depth;
                 // One lane more than the depth has its slice ready while another parses its reply.
                 let waiting = if outcome.is_ok() { lanes.waiting.lock().len() } else { 0 };
                 for _ in 0..waiting.min((depth + 1).min(MOST_LANES).saturating_sub(running)) {
