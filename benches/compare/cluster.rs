@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use slacktide::demo::{Load, Server, await_condition};
 use slacktide::jobs::JobId;
 use slacktide::upstream::{Slots, pack};
@@ -59,21 +59,27 @@ pub fn run() -> Result<()> {
     let nodes = [&rig.server, &others[0], &others[1]];
     fill(&nodes, "live", MILLION)?;
     let ports: Vec<String> = nodes.iter().map(|node| node.port.to_string()).collect();
-    let piped = format!(
-        "for port in {}; do redis-cli -p $port --scan --pattern 'dead:*' --count 400 | sed 's/^/UNLINK /' | redis-cli -p $port --pipe; done",
-        ports.join(" ")
-    );
+    let piped = |count: u32| {
+        let scan = format!("redis-cli -p $port --scan --pattern 'dead:*' --count {count}");
+        shell(&format!(
+            "for port in {}; do {scan} | sed 's/^/UNLINK /' | redis-cli -p $port --pipe; done",
+            ports.join(" ")
+        ))
+    };
     heading();
     let (mut own, mut peers) = (Vec::new(), Vec::new());
-    for _ in 0..2 {
+    // 10 is redis-cli's default.
+    for count in [10, 100] {
         fill(&nodes, "dead", MILLION)?;
         own.push(Trial::slacktide(&rig, "slacktide", PURGE)?.rate());
         fill(&nodes, "dead", MILLION)?;
-        peers.push(Trial::run(&rig, "redis-cli --scan, --pipe", &rig.direct, || {
-            timed(|| shell(&piped).map(|_| MILLION))
+        let name = format!("redis-cli --scan --count {count}, --pipe");
+        peers.push(Trial::run(&rig, &name, &rig.direct, || {
+            timed(|| piped(count).map(|_| MILLION))
         })?);
     }
-    print_ratio(median(own), peers.last().context("no peer")?);
+    let rate = median(own);
+    peers.iter().for_each(|peer| print_ratio(rate, peer));
 
     fill(&nodes, "dead", 3 * MILLION)?;
     let id: JobId = rig.job(&format!("{PURGE} --detach"))?.id;

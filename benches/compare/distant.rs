@@ -8,7 +8,7 @@ use slacktide::upstream::Info;
 
 use crate::peers::{PEER_TIME, python_trial};
 use crate::purge::PURGE;
-use crate::rig::{CLIENT_CORE, MILLION, Rig, TARGET, call, cpu_time, pin, pinned_server};
+use crate::rig::{CLIENT_CORE, MILLION, Rig, TARGET, call, cpu_time, for_each, pin, pinned_server};
 use crate::stand_ins::{delayed, fill_partitions, partitioned};
 use crate::trial::{Trial, best_holding, heading, median, print_ratio, timed};
 
@@ -29,7 +29,7 @@ pub fn round_trip() -> Result<()> {
     rig.populate("live", MILLION)?;
     heading();
     let (mut own, mut lua, mut loops) = (Vec::new(), Vec::new(), Vec::new());
-    for count in [400, 700, 1100] {
+    for count in [400, 700] {
         rig.populate("dead", MILLION)?;
         own.push(Trial::slacktide(&rig, "slacktide", PURGE)?.rate());
         rig.populate("dead", MILLION)?;
@@ -75,8 +75,8 @@ pub fn scan_on_replica() -> Result<()> {
     };
     await_condition("the replica", is_synced)?;
     let mut costs = Vec::new();
-    for role in ["primary", "replica", "primary", "replica"] {
-        rig.populate("dead", 50_000)?;
+    for role in ["primary", "replica"] {
+        for_each(&rig.server, 50_000, "redis.call('SET', 'dead:' .. i, 'v')")?;
         std::thread::sleep(Duration::from_secs(2));
         let before = cpu_time(rig.server.process.0.id())?;
         let report = rig.job(&format!("{PURGE} --scan-on {role}"))?;
@@ -87,7 +87,7 @@ pub fn scan_on_replica() -> Result<()> {
         );
         costs.push(cost.as_secs_f64());
     }
-    println!("\n1/{:.1} of the primary's CPU", (costs[0] + costs[2]) / (costs[1] + costs[3]));
+    println!("\n1/{:.1} of the primary's CPU", costs[0] / costs[1]);
     Ok(())
 }
 

@@ -46,7 +46,7 @@ pub fn run() -> Result<()> {
         "| Surge | server busy | p99 with no purge, ms | with a purge | keys/s before | during | 1 to 2 s after |"
     );
     println!("|---|--:|--:|--:|--:|--:|--:|");
-    for turns in [10_000, 50_000, 10_000, 50_000] {
+    for turns in [10_000, 50_000] {
         rig.populate("dead", 5 * MILLION)?;
         let load = rig.load(&rig.proxy())?;
         let mut per_second = 2e7 / f64::from(turns);

@@ -18,6 +18,7 @@ pub(super) struct Baseline {
     generation_quiet: Duration,
     generation_start: Instant,
     all: Latencies,
+    latest: Latencies,
 }
 
 impl Baseline {
@@ -28,6 +29,7 @@ impl Baseline {
             generation_quiet: Duration::ZERO,
             generation_start: now,
             all: Latencies::default(),
+            latest: Latencies::default(),
         }
     }
 
@@ -44,6 +46,16 @@ impl Baseline {
             self.generation_start = now;
         }
         self.all = self.both_generations.all();
+        let latest = window.all();
+        if latest.count() > 0 {
+            self.latest = latest;
+        }
+    }
+
+    /// No higher than in the latest quiet window, so that a surge that has passed is not mistaken
+    /// for the baseline during all the work that follows it.
+    pub(super) fn usual(&self, quantile: f64) -> Duration {
+        self.all.quantile(quantile).min(self.latest.quantile(quantile))
     }
 
     pub(super) fn latencies(&self) -> &Latencies {

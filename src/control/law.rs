@@ -220,9 +220,7 @@ impl Law {
     fn longest_slice(&self) -> Duration {
         let room = match self.target {
             Target::Auto => AUTO_MARGIN,
-            Target::Fixed(span) => {
-                span.get().saturating_sub(self.baseline.latencies().quantile(0.5))
-            }
+            Target::Fixed(span) => span.get().saturating_sub(self.baseline.usual(0.5)),
         };
         room.mul_f64(LONGEST_SLICE).clamp(Duration::from_micros(100), SLICE_CEILING)
     }
@@ -270,8 +268,8 @@ impl Law {
         let Some(p99) = samples.p99() else { return };
         let target = self.target_latency();
         // A spike in the baseline must not eat the margin.
-        let typical = self.baseline.latencies().quantile(0.5).min(target);
-        let floor = self.baseline.latencies().quantile(0.95).min((typical + target) / 2);
+        let typical = self.baseline.usual(0.5).min(target);
+        let floor = self.baseline.usual(0.95).min((typical + target) / 2);
         let aim = floor + (target - floor).mul_f64(AIM);
         let factor = if samples.quantile(0.8) > target {
             0.6
