@@ -40,6 +40,21 @@ pub fn run() -> Result<()> {
     }
     let [no_ttl, no_ttl_logged, expire, plain, plain_logged] = rates.map(median);
 
+    println!("\npurge --no-ttl, then expire:");
+    print_ratio(no_ttl, &peer);
+    print_ratio(expire, &peer);
+    let cost = |with: f64, without: f64| 100.0 * (1.0 - with / without);
+    println!(
+        "--log costs {:.1}% with --no-ttl, {:.1}% without",
+        cost(no_ttl_logged, no_ttl),
+        cost(plain_logged, plain)
+    );
+    Ok(())
+}
+
+pub fn eight_prefixes() -> Result<()> {
+    let rig = Rig::start(MILLION)?;
+    heading();
     let prefixes: Vec<String> =
         ('a'..='h').map(|letter| format!("{letter}{letter}-cache")).collect();
     let fill = || prefixes.iter().try_for_each(|prefix| rig.populate(prefix, MILLION / 8));
@@ -55,16 +70,6 @@ pub fn run() -> Result<()> {
             .sum()
     };
     let apart = Trial::run(&rig, "eight passes", &rig.proxy(), || timed(one_by_one))?;
-
-    println!("\npurge --no-ttl, then expire:");
-    print_ratio(no_ttl, &peer);
-    print_ratio(expire, &peer);
-    println!("one pass takes {:.2} of the time of eight", together.seconds() / apart.seconds());
-    let cost = |with: f64, without: f64| 100.0 * (1.0 - with / without);
-    println!(
-        "--log costs {:.1}% with --no-ttl, {:.1}% without",
-        cost(no_ttl_logged, no_ttl),
-        cost(plain_logged, plain)
-    );
+    println!("\none pass takes {:.2} of the time of eight", together.seconds() / apart.seconds());
     Ok(())
 }

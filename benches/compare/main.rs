@@ -30,6 +30,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("idle", overhead::idle_connections),
     ("overhead", overhead::run),
     ("conditions", conditions::run),
+    ("prefixes", conditions::eight_prefixes),
     ("sample", sample::run),
     ("undo", undo::run),
     ("round-trip", distant::round_trip),

@@ -28,12 +28,15 @@ pub fn run() -> Result<()> {
     };
     let script = Trial::run(&rig, "the RANDOMKEY script", &rig.direct, draw)?;
     let memkeys = || {
-        shell(&format!("redis-cli -p {} --memkeys >/dev/null", rig.server.port))
+        shell(&format!("timeout 120 redis-cli -p {} --memkeys >/dev/null || true", rig.server.port))
             .map(|_| 10 * MILLION)
     };
-    let memkeys = Trial::run(&rig, "redis-cli --memkeys", &rig.direct, || timed(memkeys))?;
+    let memkeys =
+        Trial::run(&rig, "redis-cli --memkeys, stopped after 120 s", &rig.direct, || {
+            timed(memkeys)
+        })?;
     println!(
-        "\n1/{:.0} of the time of --memkeys; 10M keys take {:.2}x the time of 100k",
+        "\nat most 1/{:.0} of the time of --memkeys; 10M keys take {:.2}x the time of 100k",
         memkeys.seconds() / large,
         large / small
     );

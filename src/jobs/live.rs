@@ -20,7 +20,7 @@ pub(super) fn begin(
     watchlist: Option<&Arc<Watchlist>>,
 ) -> Result<Option<Posted>, String> {
     let watchlist = watchlist.filter(|_| matches!(job.spec.task, Task::Purge | Task::Expire));
-    let posted = watchlist.map(|list| watch(job).map(|watch| list.post(watch))).transpose();
+    let posted = watchlist.map(|list| watch(job, list).map(|watch| list.post(watch))).transpose();
     let Some(period) = job.spec.limits.unused_for() else {
         return Ok(posted.unwrap_or_else(|why| {
             job.record.lock().note(format!("use by clients is not watched: {why}"));
@@ -54,12 +54,14 @@ pub fn plainly(seen: &LiveUse) -> String {
     format!("clients used matching keys {times} in {}", roughly(seen.seconds))
 }
 
-fn watch(job: &Job) -> Result<Watch, String> {
-    let commands = || -> Result<Vec<redis::Value>, Fault> {
+fn watch(job: &Job, list: &Watchlist) -> Result<Watch, String> {
+    let table = || -> Result<Arc<KeyTable>, Fault> {
         let server = job.deployment.discover()?.members.remove(0).endpoint;
-        job.deployment.dialer().connect(&server, 0, "job")?.call(&["COMMAND"])
+        let mut link = job.deployment.dialer().connect(&server, 0, "job")?;
+        let commands = link.call_if_allowed(&["COMMAND", "COUNT"])?.unwrap_or(0);
+        list.table(commands, || Ok(KeyTable::new(&link.call::<Vec<redis::Value>>(&["COMMAND"])?)))
     };
-    let table = KeyTable::new(&commands().map_err(|fault| format!("COMMAND failed: {fault}"))?);
+    let table = table().map_err(|fault| format!("COMMAND failed: {fault}"))?;
     let listed =
         job.spec.select.keys_from.as_ref().map(|_| KeySet::read(&job.folder.list())).transpose();
     let matcher = Matcher::new(&job.spec.select, &job.spec.protect)

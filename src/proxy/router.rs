@@ -45,7 +45,6 @@ pub struct Proxy {
 struct Doors {
     entry: Door,
     nodes: BTreeMap<Endpoint, Door>,
-    members: Vec<Endpoint>,
 }
 
 impl Proxy {
@@ -85,7 +84,7 @@ impl Proxy {
             .as_ref()
             .map_or_else(|| proxy.blind_way(), |topology| proxy.entry_way(topology));
         let entry = Door::open(listener, address, way, &proxy.shared)?;
-        *proxy.doors.lock() = Some(Doors { entry, nodes: BTreeMap::new(), members: Vec::new() });
+        *proxy.doors.lock() = Some(Doors { entry, nodes: BTreeMap::new() });
         topology.iter().for_each(|topology| proxy.follow(topology));
         let router = proxy.clone();
         std::thread::spawn(move || router.route());
@@ -228,7 +227,7 @@ impl Proxy {
         let members: Vec<Endpoint> =
             topology.members.iter().map(|member| member.endpoint.clone()).collect();
         // After a Sentinel failover, the old primary may go on taking writes that will be lost.
-        if !topology.is_cluster && doors.members != members {
+        if self.deployment.dialer().access().address.service.is_some() {
             self.shared.clients.cut(|server| !members.contains(server));
         }
         doors.nodes.retain(|node, _| members.contains(node));
@@ -237,7 +236,7 @@ impl Proxy {
                 .strip_prefix(NODE_LABEL)
                 .is_none_or(|node| members.iter().any(|member| member.to_string() == node))
         });
-        doors.members = members;
+
         let mut ports = Ports::default();
         for (member, way) in nodes.into_iter().zip(ways) {
             match doors.nodes.get(&member.endpoint) {

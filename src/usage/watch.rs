@@ -37,7 +37,7 @@ pub struct Use {
 
 #[derive(Debug)]
 pub struct Watch {
-    pub(super) table: KeyTable,
+    pub(super) table: Arc<KeyTable>,
     pub(super) db: u32,
     matcher: Matcher,
     /// Set on the first use, from the relay's thread, so that the job's next batch does not go.
@@ -49,7 +49,12 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn new(table: KeyTable, db: u32, matcher: Matcher, alarm: Option<Arc<AtomicBool>>) -> Self {
+    pub fn new(
+        table: Arc<KeyTable>,
+        db: u32,
+        matcher: Matcher,
+        alarm: Option<Arc<AtomicBool>>,
+    ) -> Self {
         let (requests, uses, examples) = Default::default();
         Self { table, db, matcher, alarm, requests, uses, examples, since: Instant::now() }
     }
@@ -78,6 +83,8 @@ pub struct Watchlist {
     /// Changes with `watches`, so that the relay need only read one number.
     generation: AtomicU64,
     pub unmeasured_connections: AtomicU64,
+    /// With the number of commands that it was made from.
+    table: Mutex<Option<(u64, Arc<KeyTable>)>>,
 }
 
 /// A watch that is on the list until this is dropped.
@@ -87,6 +94,19 @@ pub struct Posted {
 }
 
 impl Watchlist {
+    /// COMMAND stalls a server for milliseconds, so it is asked again only when `commands` differs.
+    pub fn table<E>(
+        &self,
+        commands: u64,
+        fetch: impl FnOnce() -> Result<KeyTable, E>,
+    ) -> Result<Arc<KeyTable>, E> {
+        let mut kept = self.table.lock();
+        match &*kept {
+            Some((known, table)) if *known == commands => Ok(table.clone()),
+            _ => Ok(kept.insert((commands, Arc::new(fetch()?))).1.clone()),
+        }
+    }
+
     pub fn post(self: &Arc<Self>, watch: Watch) -> Posted {
         let watch = Arc::new(watch);
         self.watches.lock().push(watch.clone());

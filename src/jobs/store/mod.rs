@@ -152,6 +152,7 @@ impl Store {
                 let log = log.map(KeyLog::reopen).transpose().context("cannot open the log")?;
                 record.write_off_doubts(log.as_ref()).context("cannot write the log")?;
             }
+            record.report.error = None;
             record.end(stop.state());
             folder.save(&record).context("cannot save the job")?;
         } else if state != stop.state() {
