@@ -89,7 +89,8 @@ fn random_command_streams_give_the_same_bytes() {
             let words: Vec<Vec<u8>> = words(command).into_iter().map(fill).collect();
             pack(&mut stream, words.iter().map(Vec::as_slice));
         }
-        stream.extend(b"QUIT\r\n");
+        // A server that skips QUIT's reply never closes.
+        stream.extend(b"PING\r\nQUIT\r\n");
         assert_same_replies(&stack, &stream, seed);
     }
 }
