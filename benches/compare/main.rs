@@ -4,6 +4,7 @@
 mod cluster;
 mod conditions;
 mod distant;
+mod huge;
 mod overhead;
 mod peers;
 mod plot;
@@ -24,6 +25,8 @@ type Benchmark = fn() -> Result<()>;
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("purge", purge::against_peers),
     ("alone", purge::alone),
+    ("huge", huge::run),
+    ("counts", purge::fixed_counts),
     ("awkward", purge::awkward_inputs),
     ("surge", surge::run),
     ("proxy", proxy::cpu_per_request),

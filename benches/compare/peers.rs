@@ -13,16 +13,17 @@ use crate::trial::{Trial, Work, timed};
 /// A peer's rate is steady, so a sweep of its settings stops each run after this long.
 pub const PEER_TIME: Duration = Duration::from_secs(4);
 
-/// Runs a script of peers.py against `port`, for no longer than `patience`.
+/// Runs a script of peers.py, for no longer than `patience`.
 pub fn python(
-    port: u16,
+    rig: &Rig,
     script: &str,
     count: u64,
     patience: Duration,
 ) -> Result<std::ops::Range<Instant>> {
     let mut command = Command::new("python3");
     command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peers.py"));
-    command.args([&port.to_string(), script, "dead:*", &count.to_string()]);
+    let (port, pattern) = (port_of(&rig.direct)?, format!("{}*", rig.dead_prefix));
+    command.args([&port.to_string(), script, &pattern, &count.to_string()]);
     let mut process = Process::spawn(command.stdout(Stdio::piped()))?;
     BufReader::new(process.0.stdout.take().context("no pipe")?).read_line(&mut String::new())?;
     let start = Instant::now();
@@ -38,10 +39,9 @@ pub fn python(
 
 /// A trial whose keys are counted by the change in the server's size.
 pub fn python_trial(rig: &Rig, script: &str, count: u64, patience: Duration) -> Result<Trial> {
-    let port = port_of(&rig.direct)?;
     Trial::run(rig, &format!("redis-py {script}, count {count}"), &rig.direct, || {
         let before = rig.size()?;
-        let span = python(port, script, count, patience)?;
+        let span = python(rig, script, count, patience)?;
         Ok(Work { span, keys: before.abs_diff(rig.size()?) })
     })
 }

@@ -4,16 +4,19 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use plotters::style::RGBColor;
-
 use crate::peers::{PEER_TIME, python_trial, xargs_trial};
 use crate::rig::{MILLION, Rig, for_each, memory};
 use crate::trial::{Trial, best_holding, heading, median, print_ratio};
 
 pub const PURGE: &str = "purge --prefix dead: --execute";
 
-fn ours(rig: &Rig) -> Result<Trial> {
+fn refill(rig: &Rig) -> Result<()> {
     rig.populate("dead", MILLION)?;
+    rig.finish_rehashing()
+}
+
+fn ours(rig: &Rig) -> Result<Trial> {
+    refill(rig)?;
     let trial = Trial::slacktide(rig, "slacktide", PURGE)?;
     ensure!(
         trial.work.keys == MILLION && rig.size()? == rig.live_keys,
@@ -36,7 +39,7 @@ pub fn against_peers() -> Result<()> {
     let (mut own, mut xargs, mut loops) = (vec![ours(&rig)?], Vec::new(), Vec::new());
     // slacktide runs between the peers, so that a drift in the machine's speed meets both.
     for ((count, batch), loop_count) in
-        [(400, 400), (500, 600), (700, 800), (1000, 1000)].into_iter().zip([400, 600, 800, 1100])
+        [(400, 400), (700, 800), (1000, 1000), (1400, 1400)].into_iter().zip([500, 800, 1100, 1500])
     {
         rig.populate("dead", MILLION)?;
         xargs.push(xargs_trial(&rig, count, batch)?);
@@ -55,23 +58,35 @@ pub fn against_peers() -> Result<()> {
         print_ratio(rate, peer);
     }
     own.sort_by(|a, b| a.rate().total_cmp(&b.rate()));
-    let usual = (&usual, "redis-py scan_iter and a pipeline of DEL", RGBColor(192, 51, 43));
-    crate::plot::draw([
-        usual,
-        (&own[own.len() / 2], "slacktide --target 1ms", RGBColor(11, 133, 112)),
-    ])
+    crate::plot::over_time(&usual, &own[own.len() / 2])
+}
+
+/// The redis-py loop at each fixed COUNT, from start to end.
+pub fn fixed_counts() -> Result<()> {
+    let rig = Rig::start(MILLION)?;
+    heading();
+    let (mut own, mut loops) = (Vec::new(), Vec::new());
+    for counts in [[10, 30, 100], [300, 600, 1000], [2000, 5000, 10_000]] {
+        for count in counts {
+            refill(&rig)?;
+            loops.push((count, python_trial(&rig, "scan_unlink", count, Duration::MAX)?));
+        }
+        own.push(ours(&rig)?);
+    }
+    own.sort_by(|a, b| a.rate().total_cmp(&b.rate()));
+    crate::plot::by_count(&loops, &own[1])
 }
 
 pub fn awkward_inputs() -> Result<()> {
     let rig = Rig::start(MILLION)?;
     heading();
-    let hash =
-        "for field = 1, 60 do redis.call('HSET', 'dead:' .. i, field, string.rep('x', 1000)) end";
-    for _ in 0..2 {
-        for_each(&rig.server, 100_000, hash)?;
-        Trial::slacktide(&rig, "100,000 hashes of 60 x 1 kB", PURGE)?;
-    }
+    for_each(&rig.server, 60, "redis.call('HSET', 'model', i, string.rep('x', 1000))")?;
+    for_each(&rig.server, 60_000, "redis.call('COPY', 'model', 'dead:' .. i)")?;
+    rig.finish_rehashing()?;
+    Trial::no_job(&rig, Duration::from_secs(30))?;
+    Trial::slacktide(&rig, "60,000 hashes of 60 x 1 kB", PURGE)?;
     rig.populate("dead", 4 * MILLION)?;
+    rig.finish_rehashing()?;
     for _ in 0..2 {
         Trial::slacktide(&rig, "nothing matches among 5M", "purge --match *nothing* --execute")?;
     }

@@ -25,6 +25,8 @@ pub struct Rig {
     /// `None` is 1 ms over the baseline.
     pub target: Option<Duration>,
     pub live_prefix: &'static str,
+    /// Of the keys that the peers delete.
+    pub dead_prefix: &'static str,
     /// A run is put off while p99 with no job is over this.
     pub noise_limit: Duration,
 }
@@ -115,6 +117,7 @@ impl Rig {
             requests_per_second: 10_000.0,
             target: Some(TARGET),
             live_prefix: "live:",
+            dead_prefix: "dead:",
             noise_limit: TARGET / 2,
         })
     }
@@ -130,6 +133,16 @@ impl Rig {
     /// Makes `PREFIX:0` and onwards.
     pub fn populate(&self, prefix: &str, count: u64) -> Result<()> {
         call(&self.server, &format!("DEBUG POPULATE {count} {prefix}"))
+    }
+
+    /// A table that has just grown is rehashed for minutes, in stalls of 1 to 2 ms. Each lookup
+    /// moves a bucket, so this ends it.
+    pub fn finish_rehashing(&self) -> Result<()> {
+        for_each(&self.server, self.size()?, "redis.call('EXISTS', '')")
+    }
+
+    pub fn server_cpu(&self) -> Result<Duration> {
+        cpu_time(self.server.process.0.id())
     }
 
     pub fn size(&self) -> Result<u64> {

@@ -23,9 +23,7 @@ pub fn run() -> Result<()> {
     rig.populate("dead", 9_900_000)?;
     let (large, rate) = ours(&rig, "sample, 10M keys", "sample", 3)?;
     let (_, sustained) = ours(&rig, "sample --samples 200000", "sample --samples 200000", 1)?;
-    let draw = || {
-        Ok(Work { span: python(rig.server.port, "random_keys", 5000, Duration::MAX)?, keys: 5000 })
-    };
+    let draw = || Ok(Work { span: python(&rig, "random_keys", 5000, Duration::MAX)?, keys: 5000 });
     let script = Trial::run(&rig, "the RANDOMKEY script", &rig.direct, draw)?;
     let memkeys = || {
         shell(&format!("timeout 120 redis-cli -p {} --memkeys >/dev/null || true", rig.server.port))

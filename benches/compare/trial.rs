@@ -27,6 +27,8 @@ pub struct Trial {
     /// How often the run was put off because the machine was noisy.
     pub repeats: usize,
     pub target: Duration,
+    /// The server's CPU time while the work ran.
+    pub busy: Duration,
 }
 
 pub fn timed(work: impl FnOnce() -> Result<u64>) -> Result<Work> {
@@ -37,9 +39,9 @@ pub fn timed(work: impl FnOnce() -> Result<u64>) -> Result<Work> {
 
 pub fn heading() {
     println!(
-        "| Run | keys/s | seconds | client p99, ms | with no job | seconds over target | with no job | repeats |"
+        "| Run | keys/s | seconds | client p99, ms | with no job | seconds over target | with no job | server busy | repeats |"
     );
-    println!("|---|--:|--:|--:|--:|--:|--:|--:|");
+    println!("|---|--:|--:|--:|--:|--:|--:|--:|--:|");
 }
 
 impl Trial {
@@ -61,13 +63,24 @@ impl Trial {
                 continue;
             }
             let load = rig.load(address)?;
+            let before = rig.server_cpu()?;
             let work = work()?;
+            let busy = rig.server_cpu()? - before;
             samples.extend(load.finish()?);
             let target = rig.target.unwrap_or_else(|| samples.p99(&quiet) + TARGET);
-            let trial = Self { name: name.into(), work, samples, quiet, repeats, target };
+            let trial = Self { name: name.into(), work, samples, quiet, repeats, target, busy };
             trial.print();
             return Ok(trial);
         }
+    }
+
+    /// What p99 is like through the proxy with no job, over a longer time.
+    pub fn no_job(rig: &Rig, length: Duration) -> Result<Self> {
+        let wait = || {
+            std::thread::sleep(length);
+            Ok(0)
+        };
+        Self::run(rig, "no job", &rig.proxy(), || timed(wait))
     }
 
     pub fn slacktide(rig: &Rig, name: &str, words: &str) -> Result<Self> {
@@ -96,7 +109,7 @@ impl Trial {
             )
         };
         println!(
-            "| {} | {} | {:.2} | {:.2} | {:.2} | {} | {} | {} |",
+            "| {} | {} | {:.2} | {:.2} | {:.2} | {} | {} | {:.0}% | {} |",
             self.name,
             count(self.rate() as u64),
             self.seconds(),
@@ -104,6 +117,7 @@ impl Trial {
             milliseconds(self.samples.p99(&self.quiet)),
             over(&self.work.span),
             over(&self.quiet),
+            100.0 * self.busy.as_secs_f64() / self.seconds(),
             self.repeats,
         );
     }

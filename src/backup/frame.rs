@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut};
 use serde::{Deserialize, Serialize};
 
-use super::BackupError;
+use super::{BackupError, Copy};
 use crate::keys::Key;
 
 const MAGIC: &[u8; 10] = b"SLACKTIDE\n";
@@ -21,14 +21,6 @@ pub struct Header {
     pub db: u32,
     /// Ties the file to the job that writes it.
     pub mark: u64,
-}
-
-/// All that is needed to bring a key back.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Copy {
-    pub dump: Vec<u8>,
-    /// In Unix milliseconds.
-    pub expires_at: Option<u64>,
 }
 
 /// A record's frame, by its offset, and its index in that frame.

@@ -1,10 +1,12 @@
 //! The backup file. docs/undo.md has the format.
 
+mod copy;
 mod frame;
 mod reader;
 mod writer;
 
-pub use frame::{Copy, Header, Place};
+pub use copy::Copy;
+pub use frame::{Header, Place};
 pub use reader::{Contents, Direction, Reader};
 pub use writer::Writer;
 

@@ -97,7 +97,7 @@ fn remarks(report: &Report) -> Vec<String> {
         (report.refused, refusal.as_str()),
         (report.protected, "left alone under `protect`"),
         // After a scan, they are mostly keys that it gave twice.
-        (if report.command.contains("--keys-from") { report.missing } else { 0 }, "already gone"),
+        (if report.is_from_list { report.missing } else { 0 }, "already gone"),
         (report.existing, "already there, and left alone; --replace overwrites"),
         (report.expired, "expired since the backup"),
         (report.unconfirmed, "probably changed as well: the server's reply was lost"),

@@ -30,6 +30,10 @@ pub enum Hold {
     LazyFree {
         objects: u64,
     },
+    /// The server is giving freed memory back to the system.
+    Reclaiming,
+    /// Changes wait while the server is helped through the rehashing of a table.
+    Rehashing,
     /// A command of ours is unanswered.
     NoAnswer,
     Unreachable {
@@ -47,7 +51,7 @@ pub enum Hold {
 
 impl Hold {
     /// As in JSON.
-    pub const REASONS: [&str; 11] = [
+    pub const REASONS: [&str; 13] = [
         "baseline",
         "watching",
         "backing_off",
@@ -55,6 +59,8 @@ impl Hold {
         "replica_lag",
         "replica_syncing",
         "lazy_free",
+        "reclaiming",
+        "rehashing",
         "no_answer",
         "unreachable",
         "topology",
@@ -67,6 +73,10 @@ impl Hold {
             .and_then(|json| Some(json["reason"].as_str()?.into()))
             .unwrap_or_default()
     }
+    pub fn is_for_lateness(&self) -> bool {
+        matches!(self, Self::BackingOff | Self::ClientsSlow { .. })
+    }
+
     /// Whether a server that answers SCAN may still be in this state.
     pub fn concerns_writes(&self) -> bool {
         matches!(self, Self::Refused { .. })
@@ -92,6 +102,8 @@ impl fmt::Display for Hold {
             Self::LazyFree { objects } => {
                 write!(out, "lazy-free backlog of {} objects", units::count(*objects))
             }
+            Self::Reclaiming => write!(out, "the server is giving freed memory back to the system"),
+            Self::Rehashing => write!(out, "helping the server to finish resizing its table"),
             Self::NoAnswer => write!(out, "the server is not answering (CLIENT PAUSE, or a stall)"),
             Self::Unreachable { error } => write!(out, "the server is unreachable: {error}"),
             Self::Topology { detail } => out.write_str(detail),

@@ -1,12 +1,13 @@
 //! Decides how much of a server's time maintenance may take.
 //!
-//! `law`, `baseline`, `sizer` and `pacer` are pure: time is an argument. `sensor` and `throttle`
-//! share their inputs and outputs between threads.
+//! `law`, `baseline`, `reclaim`, `sizer` and `pacer` are pure: time is an argument. `sensor` and
+//! `throttle` share their inputs and outputs between threads.
 
 mod baseline;
 mod hold;
 mod law;
 mod pacer;
+mod reclaim;
 mod sensor;
 #[cfg(test)]
 mod simulation;

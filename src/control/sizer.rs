@@ -6,6 +6,7 @@ const RECENT: usize = 8;
 /// Which of them count, in order of cost per key.
 const TRUSTED: std::ops::Range<usize> = 2..6;
 const FIRST_SIZE: usize = 10;
+const OVERLONG: f64 = 1.5;
 
 /// Sizes one kind of command: COUNT for SCAN, or keys per UNLINK.
 ///
@@ -33,8 +34,8 @@ impl Sizer {
 
     pub fn size(&self, slice: Duration) -> usize {
         let (slice, (keys, seconds)) = (slice.as_secs_f64(), self.recent[0]);
-        // A short slice is mostly fixed cost, and says little about its keys.
-        let latest = if seconds > slice / 2.0 { seconds / keys } else { 0.0 };
+        // A slice that is not plainly too long says more about chance than about its keys.
+        let latest = if seconds > slice * OVERLONG { seconds / keys } else { 0.0 };
         ((slice / self.seconds_per_key.max(latest)) as usize).clamp(1, self.proven)
     }
 

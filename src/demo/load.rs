@@ -142,14 +142,18 @@ impl Samples {
         self.0.extend(later.0);
     }
 
-    /// The p99 of the requests that were due within `span`.
-    pub fn p99(&self, span: &Range<Instant>) -> Duration {
+    /// Of the requests that were due within `span`.
+    pub fn within(&self, span: &Range<Instant>) -> Latencies {
         let mut latencies = Latencies::default();
         self.0
             .iter()
             .filter(|(due, _)| span.contains(due))
             .for_each(|(_, latency)| latencies.record(*latency));
-        latencies.quantile(0.99)
+        latencies
+    }
+
+    pub fn p99(&self, span: &Range<Instant>) -> Duration {
+        self.within(span).quantile(0.99)
     }
 
     /// The p99 of each `step` of `span`. The last takes in what is left over.

@@ -18,8 +18,6 @@ use crate::keys::{Key, Matcher, Name};
 use crate::upstream::Deployment;
 
 const EXAMPLES: usize = 5;
-/// Examples are for recognising keys. Whole names are in the log.
-const LONGEST_EXAMPLE: usize = 200;
 /// `--max-rate` lets this part of a second's keys go at once.
 const BURSTS_PER_SECOND: u32 = 20;
 
@@ -124,8 +122,7 @@ impl Job {
     ) -> Result<(), Interrupt> {
         let mut record = self.record.lock();
         let wanted = EXAMPLES.saturating_sub(record.report.examples.len());
-        let shown = |key: &Key| Name(key[..key.len().min(LONGEST_EXAMPLE)].to_vec());
-        record.report.examples.extend(keys.clone().take(wanted).map(shown));
+        record.report.examples.extend(keys.clone().take(wanted).map(|key| Name::example(key)));
         drop(record);
         let logged = self.files.log.as_ref().map_or(Ok(()), |log| log.append(keys));
         logged.map_err(|error| Interrupt::disk("write the log", error))

@@ -72,6 +72,8 @@ pub struct Report {
     pub command: String,
     pub upstream: String,
     pub dry_run: bool,
+    /// Its keys come from `--keys-from`.
+    pub is_from_list: bool,
     #[serde(with = "humantime_serde")]
     pub created: Option<SystemTime>,
     /// Time spent running, holds included.

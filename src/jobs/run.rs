@@ -162,6 +162,7 @@ impl Run<'_> {
         if self.walk_began.is_none() && self.job.spec.task != Task::Sample {
             return;
         }
+        report.is_from_list = self.job.spec.select.keys_from.is_some();
         report.changed = ledger.changed;
         report.unconfirmed = ledger.unconfirmed;
         report.matched = tally.rehearsed + ledger.changed + ledger.unconfirmed + tally.refused;

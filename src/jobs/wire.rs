@@ -17,6 +17,7 @@ const SHOWN_AS_UNANSWERED: Duration = Duration::from_millis(500);
 #[derive(Debug, Default)]
 pub(super) struct Gauges {
     pub halted: AtomicBool,
+    pub is_rehashing: AtomicBool,
     /// A reason to wait other than latency.
     pub hold: Mutex<Option<Hold>>,
     pub count: AtomicUsize,
@@ -32,7 +33,8 @@ impl Gauges {
     pub(super) fn current_hold(&self) -> Option<Hold> {
         let is_unanswered =
             self.awaiting_since.lock().is_some_and(|at| at.elapsed() > SHOWN_AS_UNANSWERED);
-        self.hold.lock().clone().or(is_unanswered.then_some(Hold::NoAnswer))
+        let rehashing = self.is_rehashing.load(Relaxed).then_some(Hold::Rehashing);
+        self.hold.lock().clone().or(is_unanswered.then_some(Hold::NoAnswer)).or(rehashing)
     }
 }
 
@@ -83,8 +85,11 @@ impl Wire<'_> {
         Err(Interrupt::Halted)
     }
 
-    /// Waits until replicas and the lazy-free queue can take a write of `bytes`.
+    /// Waits until the table, the replicas and the lazy-free queue can take a write of `bytes`.
     pub(super) fn await_room(&mut self, bytes: u64, patience: Duration) -> Result<(), Interrupt> {
+        while self.gauges.is_rehashing.load(Relaxed) {
+            self.sleep(POLL)?;
+        }
         while let Some(hold) = self.node.book_write(&mut self.link, bytes, patience)? {
             *self.gauges.hold.lock() = Some(hold);
             self.sleep(POLL)?;

@@ -91,8 +91,19 @@ impl Glob {
 
     /// The bytes that every match starts with.
     pub(super) fn literal_start(&self) -> Vec<u8> {
+        self.literals().next().unwrap_or_default()
+    }
+
+    /// The longest run of bytes that every match holds.
+    pub(super) fn longest_literal(&self) -> Vec<u8> {
+        self.literals().max_by_key(Vec::len).unwrap_or_default()
+    }
+
+    /// What stands between the wildcards.
+    fn literals(&self) -> impl Iterator<Item = Vec<u8>> {
         let byte = |token: &Token| if let Token::Byte(byte) = token { Some(*byte) } else { None };
-        self.tokens.iter().map_while(byte).collect()
+        let runs = self.tokens.split(move |token| byte(token).is_none());
+        runs.map(move |run| run.iter().filter_map(byte).collect())
     }
 }
 

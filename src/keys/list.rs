@@ -93,6 +93,20 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
+        fn any_bytes_give_an_error_or_keys_that_can_be_logged_again(
+            bytes in prop::collection::vec(prop::sample::select(&b"\"\"\\\\xnaf0 \n\n\r\0\xef\xbb\xbf"[..]), 0..24),
+        ) {
+            match read(&bytes) {
+                Err(error) => prop_assert!(error.starts_with("line ")),
+                Ok(keys) => {
+                    let mut log = Vec::new();
+                    keys.iter().for_each(|key| write_line(&mut log, key));
+                    prop_assert_eq!(read(&log), Ok(keys));
+                }
+            }
+        }
+
+        #[test]
         fn reads_back_what_a_log_wrote(keys in any::<Vec<Key>>()) {
             let mut log = Vec::new();
             keys.iter().for_each(|key| write_line(&mut log, key));

@@ -68,6 +68,12 @@ impl Matcher {
         self.prefixes[..after].last().is_some_and(|prefix| key.starts_with(prefix))
     }
 
+    /// Runs of bytes, of which every selected key holds at least one. `None` if any name will do.
+    pub fn traces(&self) -> Option<Vec<Vec<u8>>> {
+        let literals = self.patterns.iter().map(Glob::longest_literal);
+        (!self.any_name).then(|| self.prefixes.iter().cloned().chain(literals).collect())
+    }
+
     /// One pattern for SCAN's MATCH that covers all selected keys, and few others.
     pub fn covering_pattern(&self) -> Option<Vec<u8>> {
         if self.any_name {
@@ -112,6 +118,19 @@ mod tests {
 
     proptest! {
         #![proptest_config(seeded())]
+
+        #[test]
+        fn every_selected_key_holds_a_trace(
+            texts in prop::collection::vec("[ab]{1,3}", 0..2),
+            pattern in "([ab*?]|\\[ab\\]){1,5}",
+            key in "[ab]{0,6}",
+        ) {
+            let patterns = vec![Name(pattern.into()).try_into().unwrap()];
+            let matcher = Matcher::new(&Selection { patterns, ..prefixes(&texts) }, &[]);
+            let is_held = |trace: &Vec<u8>| key.contains(str::from_utf8(trace).unwrap());
+            let has_trace = matcher.traces().unwrap().iter().any(is_held);
+            prop_assert!(has_trace || matcher.judge(key.as_bytes()) == Verdict::NotSelected);
+        }
 
         #[test]
         fn prefix_search_agrees_with_trying_each(

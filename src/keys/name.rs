@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::units::serde_as_text;
 
+const LONGEST_EXAMPLE: usize = 200;
 const ESCAPES: [(u8, u8); 7] = [
     (b'\\', b'\\'),
     (b'"', b'"'),
@@ -24,6 +25,11 @@ const ESCAPES: [(u8, u8); 7] = [
 pub struct Name(pub Vec<u8>);
 
 impl Name {
+    /// Enough of `key` to recognise it by.
+    pub fn example(key: &[u8]) -> Self {
+        Self(key[..key.len().min(LONGEST_EXAMPLE)].to_vec())
+    }
+
     /// Reads text in quotes as redis-cli does. Other text stands for itself.
     pub(super) fn read(text: &[u8]) -> Result<Self, &'static str> {
         let Some(mut rest) = text.strip_prefix(b"\"") else { return Ok(Self(text.to_vec())) };

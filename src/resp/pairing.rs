@@ -36,25 +36,28 @@ pub struct Pairing {
     given_up: bool,
 }
 
-/// Is shown each request in full.
+/// Is shown in full each request that may be of interest to it.
 pub trait Requests: Arguments {
     /// `db` is the one that the request goes to.
     fn end_request(&mut self, db: u32);
+    /// Whether the requests that lie wholly in `bytes` need only be counted.
+    fn is_indifferent_to(&self, bytes: &[u8]) -> bool;
+    fn count_unseen(&mut self, requests: u64);
 }
 
-struct Both<'a, R>(&'a mut Classifier, Option<&'a mut R>);
+struct Both<'a, R>(&'a mut Classifier, &'a mut R);
 
 impl<R: Arguments> Arguments for Both<'_, R> {
     #[inline]
     fn piece(&mut self, bytes: &[u8]) {
         self.0.piece(bytes);
-        self.1.iter_mut().for_each(|other| other.piece(bytes));
+        self.1.piece(bytes);
     }
 
     #[inline]
     fn end_argument(&mut self) {
         self.0.end_argument();
-        self.1.iter_mut().for_each(|other| other.end_argument());
+        self.1.end_argument();
     }
 }
 
@@ -122,38 +125,76 @@ impl Pairing {
         &mut self,
         mut bytes: &[u8],
         now: Instant,
-        mut observer: Option<&mut impl Requests>,
+        observer: Option<&mut impl Requests>,
         mut lists: impl FnMut(u64, Listing),
     ) -> Result<(), Unframed> {
         let asked_before = self.asked;
-        while self
-            .requests
-            .next(&mut bytes, &mut Both(&mut self.classifier, observer.as_deref_mut()))?
-            .is_some()
-        {
-            observer.iter_mut().for_each(|observer| observer.end_request(self.db));
-            self.asked += 1;
-            match self.classifier.finish() {
-                Effect::Ordinary => {}
-                Effect::Blocks => self.excused_until = self.asked,
-                Effect::EndsPairing => return Err(Unframed),
-                Effect::OpensTransaction => self.transaction = self.transaction.or(Some(self.db)),
-                Effect::RunsTransaction => {
-                    self.db_before = (self.asked, self.transaction.take().unwrap_or(self.db))
-                }
-                Effect::DropsTransaction => self.db = self.transaction.take().unwrap_or(self.db),
-                Effect::Resets => (self.db, self.transaction) = (0, None),
-                Effect::Selects(db) => {
-                    self.db_before = (self.asked, std::mem::replace(&mut self.db, db))
-                }
-                Effect::Lists(listing) => lists(self.asked, listing),
-            }
+        match observer {
+            Some(observer) => self.show_requests(bytes, observer, &mut lists)?,
+            None => while self.next_request(&mut bytes, &mut lists)? {},
         }
         if self.asked > asked_before
             && self.answered >= self.excused_until
             && self.timed.len() < MOST_TIMED_BATCHES
         {
             self.timed.push_back(Batch { last_request: self.asked, sent: now });
+        }
+        Ok(())
+    }
+
+    fn show_requests(
+        &mut self,
+        mut bytes: &[u8],
+        observer: &mut impl Requests,
+        lists: &mut impl FnMut(u64, Listing),
+    ) -> Result<(), Unframed> {
+        let mut must_look = false;
+        while must_look || self.is_mid_request() || !observer.is_indifferent_to(bytes) {
+            must_look |= !self.is_mid_request();
+            if self.requests.next(&mut bytes, &mut Both(&mut self.classifier, observer))?.is_none()
+            {
+                return Ok(());
+            }
+            observer.end_request(self.db);
+            self.note_request(lists)?;
+        }
+        let (asked_before, mut unfinished) = (self.asked, bytes);
+        while self.next_request(&mut bytes, lists)? {
+            unfinished = bytes;
+        }
+        observer.count_unseen(self.asked - asked_before);
+        // The rest of this request may yet be of interest.
+        RequestFramer::default().next(&mut unfinished, observer).map(drop)
+    }
+
+    /// Whether a request ended within `bytes`.
+    #[inline]
+    fn next_request(
+        &mut self,
+        bytes: &mut &[u8],
+        lists: &mut impl FnMut(u64, Listing),
+    ) -> Result<bool, Unframed> {
+        let ended = self.requests.next(bytes, &mut self.classifier)?;
+        ended.map_or(Ok(false), |()| self.note_request(lists).map(|()| true))
+    }
+
+    #[inline]
+    fn note_request(&mut self, lists: &mut impl FnMut(u64, Listing)) -> Result<(), Unframed> {
+        self.asked += 1;
+        match self.classifier.finish() {
+            Effect::Ordinary => {}
+            Effect::Blocks => self.excused_until = self.asked,
+            Effect::EndsPairing => return Err(Unframed),
+            Effect::OpensTransaction => self.transaction = self.transaction.or(Some(self.db)),
+            Effect::RunsTransaction => {
+                self.db_before = (self.asked, self.transaction.take().unwrap_or(self.db))
+            }
+            Effect::DropsTransaction => self.db = self.transaction.take().unwrap_or(self.db),
+            Effect::Resets => (self.db, self.transaction) = (0, None),
+            Effect::Selects(db) => {
+                self.db_before = (self.asked, std::mem::replace(&mut self.db, db))
+            }
+            Effect::Lists(listing) => lists(self.asked, listing),
         }
         Ok(())
     }
@@ -196,23 +237,57 @@ mod tests {
 
     use super::*;
 
-    struct Dbs(Vec<u32>);
-
-    impl Arguments for Dbs {
-        fn piece(&mut self, _: &[u8]) {}
-
-        fn end_argument(&mut self) {}
+    /// Cares only for bytes with an `a` in them.
+    #[derive(Default)]
+    struct Seen {
+        /// Each request's db and words.
+        requests: Vec<(u32, String)>,
+        words: String,
+        unseen: u64,
     }
 
-    impl Requests for Dbs {
+    impl Arguments for Seen {
+        fn piece(&mut self, bytes: &[u8]) {
+            self.words += str::from_utf8(bytes).unwrap();
+        }
+
+        fn end_argument(&mut self) {
+            self.words.push(' ');
+        }
+    }
+
+    impl Requests for Seen {
         fn end_request(&mut self, db: u32) {
-            self.0.push(db);
+            self.requests.push((db, std::mem::take(&mut self.words)));
+        }
+
+        fn is_indifferent_to(&self, bytes: &[u8]) -> bool {
+            !bytes.contains(&b'a')
+        }
+
+        fn count_unseen(&mut self, requests: u64) {
+            self.unseen += requests;
+        }
+    }
+
+    #[test]
+    fn a_request_of_interest_is_shown_whole_however_it_is_split() {
+        let round = "*2\r\n$3\r\nGET\r\n$1\r\nx\r\n\r\nGET y\r\n*2\r\n$3\r\nGET\r\n$3\r\nxya\r\nGET z\nDEL ba\n";
+        let stream = round.repeat(3);
+        for chunk in 1..=stream.len() {
+            let (mut pairing, mut seen) = (Pairing::default(), Seen::default());
+            for bytes in stream.as_bytes().chunks(chunk) {
+                pairing.sent(bytes, Instant::now(), Some(&mut seen), |_, _| ());
+            }
+            assert_eq!(seen.unseen + seen.requests.len() as u64, 15);
+            let words = seen.requests.iter().map(|(_, words)| words);
+            assert!(words.filter(|it| it.contains('a')).eq(["GET xya ", "DEL ba "].repeat(3)));
         }
     }
 
     #[test]
     fn the_db_follows_only_what_the_server_accepted() {
-        let (mut pairing, mut dbs) = (Pairing::default(), Dbs(Vec::new()));
+        let (mut pairing, mut seen) = (Pairing::default(), Seen::default());
         for (requests, replies, db) in [
             ("SELECT 3\n", "+OK\r\n", 3),
             ("SELECT 99\n", "-ERR\r\n", 3),
@@ -221,10 +296,10 @@ mod tests {
             ("RESET\n", "+RESET\r\n", 0),
         ] {
             for (requests, replies) in [(requests, replies), ("GET a\n", ":1\r\n")] {
-                pairing.sent(requests.as_bytes(), Instant::now(), Some(&mut dbs), |_, _| ());
+                pairing.sent(requests.as_bytes(), Instant::now(), Some(&mut seen), |_, _| ());
                 pairing.received(replies.as_bytes(), |_| ());
             }
-            assert_eq!(dbs.0.last(), Some(&db), "{requests}");
+            assert_eq!(seen.requests.last().unwrap().0, db, "{requests}");
         }
     }
 
@@ -236,7 +311,7 @@ mod tests {
                 ("> ", bytes) => pairing.sent(
                     bytes.as_bytes(),
                     start + Duration::from_secs(index),
-                    None::<&mut Dbs>,
+                    None::<&mut Seen>,
                     |_, _| (),
                 ),
                 ("< ", bytes) => {
@@ -291,7 +366,7 @@ mod tests {
     fn memory_is_bounded_however_much_is_in_flight() {
         let mut pairing = Pairing::default();
         (0..10_000)
-            .for_each(|_| pairing.sent(b"PING\n", Instant::now(), None::<&mut Dbs>, |_, _| ()));
+            .for_each(|_| pairing.sent(b"PING\n", Instant::now(), None::<&mut Seen>, |_, _| ()));
         assert_eq!(pairing.timed.len(), MOST_TIMED_BATCHES);
     }
 }

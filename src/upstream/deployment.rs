@@ -181,7 +181,7 @@ fn sentinel_view(fields: &Fields) -> Option<(u64, Topology)> {
 
 fn is_cluster(link: &mut Link) -> Result<bool, Fault> {
     let info = link.info(&["server"])?;
-    let mode = match info.text("redis_mode").or(info.text("server_mode")) {
+    let mode = match info.mode() {
         Some(mode) => Some(mode.to_owned()),
         // No ACL can forbid HELLO.
         None => link.call_if_allowed(&["HELLO", "2"])?.and_then(|fields| field(&fields, "mode")),

@@ -29,6 +29,11 @@ impl Info {
         self.text(name) == Some(value)
     }
 
+    /// `standalone`, `cluster` or `sentinel`.
+    pub fn mode(&self) -> Option<&str> {
+        self.text("redis_mode").or(self.text("server_mode"))
+    }
+
     /// Memory in use as a part of `maxmemory`, if that is set.
     pub fn fullness(&self) -> Option<f64> {
         Some(

@@ -38,6 +38,9 @@ pub struct Node {
 /// While one of these lives, the node is watched closely.
 pub struct InUse(Arc<Node>);
 
+/// While one of these lives, lone stalls do not hold work.
+pub struct Excuse<'a>(&'a Node);
+
 impl Node {
     pub(super) fn start(dialer: Arc<Dialer>, endpoint: Endpoint, tuning: Tuning) -> Arc<Self> {
         let (sensor, mut law) =
@@ -94,6 +97,11 @@ impl Node {
         self.throttle.allow(law.allowance());
     }
 
+    pub fn excuse_stalls(&self) -> Excuse<'_> {
+        self.law.lock().excuses += 1;
+        Excuse(self)
+    }
+
     /// Books a write of `bytes`, or says why it must wait. Looks at the server through `link`.
     pub fn book_write(
         &self,
@@ -104,6 +112,9 @@ impl Node {
         let mut pressure = self.pressure.lock();
         if pressure.needs_a_look(Instant::now()) {
             let info = link.info(&["replication", "memory"])?;
+            if let Some(bytes) = info.number("allocator_active") {
+                self.law.lock().note_pages(bytes, Instant::now());
+            }
             let mut limits: Option<(String, String)> = None;
             if info.numbered("slave").next().is_some() {
                 limits = link.call_if_allowed(&["CONFIG", "GET", "client-output-buffer-limit"])?;
@@ -169,6 +180,12 @@ impl std::ops::Deref for InUse {
 impl Drop for InUse {
     fn drop(&mut self) {
         self.0.users.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Drop for Excuse<'_> {
+    fn drop(&mut self) {
+        self.0.law.lock().excuses -= 1;
     }
 }
 

@@ -13,6 +13,8 @@ const LONGEST_ARGUMENT: usize = 8 << 10;
 const MOST_BYTES: usize = 8 << 20;
 const MOST_ARGUMENTS: usize = 1 << 20;
 const KEPT_CAPACITY: usize = 16 << 10;
+/// A longer read is mostly one value, which is quicker to step over than to search.
+const LONGEST_SEARCH: usize = 32 << 10;
 
 struct Watched {
     watch: Arc<Watch>,
@@ -114,5 +116,14 @@ impl Requests for Observer {
         self.bounds.truncate(1);
         self.bytes.shrink_to(KEPT_CAPACITY);
         self.bounds.shrink_to(KEPT_CAPACITY / 4);
+    }
+
+    #[inline]
+    fn is_indifferent_to(&self, bytes: &[u8]) -> bool {
+        bytes.len() <= LONGEST_SEARCH && self.watched.iter().all(|it| !it.watch.may_be_in(bytes))
+    }
+
+    fn count_unseen(&mut self, requests: u64) {
+        self.requests += requests;
     }
 }

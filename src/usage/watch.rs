@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
+use aho_corasick::AhoCorasick;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +15,6 @@ use crate::upstream::Endpoint;
 const EXAMPLES: usize = 5;
 /// Examples are taken from this many uses, after which a use costs one addition.
 const EXAMPLE_USES: u64 = 1000;
-const LONGEST_EXAMPLE: usize = 200;
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct LiveUse {
@@ -40,6 +40,8 @@ pub struct Watch {
     pub(super) table: Arc<KeyTable>,
     pub(super) db: u32,
     matcher: Matcher,
+    /// Every selected key holds one of these.
+    traces: Option<AhoCorasick>,
     /// Set on the first use, from the relay's thread, so that the job's next batch does not go.
     alarm: Option<Arc<AtomicBool>>,
     pub(super) requests: AtomicU64,
@@ -56,7 +58,13 @@ impl Watch {
         alarm: Option<Arc<AtomicBool>>,
     ) -> Self {
         let (requests, uses, examples) = Default::default();
-        Self { table, db, matcher, alarm, requests, uses, examples, since: Instant::now() }
+        let traces = matcher.traces().and_then(|traces| AhoCorasick::new(traces).ok());
+        Self { table, db, matcher, traces, alarm, requests, uses, examples, since: Instant::now() }
+    }
+
+    /// Whether a selected key could stand anywhere in `bytes`.
+    pub(super) fn may_be_in(&self, bytes: &[u8]) -> bool {
+        self.traces.as_ref().is_none_or(|traces| traces.is_match(bytes))
     }
 
     pub(super) fn selects(&self, key: &[u8]) -> bool {
@@ -70,7 +78,7 @@ impl Watch {
         let mut examples = self.examples.lock();
         let is_new = |other: &Use| other.command != command || other.client != *client;
         if examples.len() < EXAMPLES && examples.iter().all(is_new) {
-            let key = Name(key[..key.len().min(LONGEST_EXAMPLE)].to_vec());
+            let key = Name::example(key);
             examples.push(Use { key, command: command.into(), client: client.clone() });
         }
         self.alarm.iter().for_each(|alarm| alarm.store(true, Relaxed));

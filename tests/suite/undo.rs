@@ -58,6 +58,22 @@ fn every_type_comes_back_with_its_name_and_expiry_over_maxmemory() {
 }
 
 #[test]
+fn strings_of_every_length_come_back_whichever_commands_may_read_them() {
+    for forbidden in ["", "-mget", "-strlen"] {
+        let stack = Stack::new();
+        let server = &stack.server;
+        server.run("EVAL \"for i, length in ipairs({0, 1, 63, 64, 300, 16383, 16384}) do for n = 1, 40 do redis.call('SET', 'dead:' .. i .. ':' .. n, string.rep(string.char(n * 6), length)) end end\" 0");
+        server.for_each(300, "redis.call('SET', 'dead:' .. i, i * 1000 - 5000, 'EX', 9000)");
+        server.for_each(20, "redis.call('SADD', 'dead:set' .. i, i)");
+        server.run(&format!("ACL SETUSER default {forbidden}"));
+        let before = digest(server);
+        assert_eq!((&stack.job(PURGE)["changed"], server.size()), (&600.into(), 0));
+        stack.job("restore saved --execute");
+        assert_eq!(digest(server), before);
+    }
+}
+
+#[test]
 fn restore_spares_newer_values_skips_expired_keys_and_keeps_the_db() {
     let stack = Stack::new();
     let mut third = crate::support::connect(&format!("redis://{}/3", stack.server.address()));

@@ -1,7 +1,5 @@
 //! A purge with a backup: copy, sync, then delete each key only if it still equals its copy.
 
-use std::collections::HashMap;
-
 use super::batch::{Batcher, Step};
 use super::{Action, Change, Round, Terrain};
 use crate::backup::{Place, Writer};
@@ -58,13 +56,10 @@ impl<'a> BackUp<'a> {
         let keys: Vec<Key> = round.copies.keys().cloned().collect();
         let outcome = self.change.handle(keys.clone(), wire, round);
         // `change` has taken out the copies of keys that are, or may be, deleted.
-        let kept: HashMap<_, _> = std::mem::take(&mut round.copies);
-        let void: Vec<Place> = keys
-            .iter()
-            .zip(places)
-            .filter(|(key, _)| kept.contains_key(*key))
-            .map(|(_, place)| place)
-            .collect();
+        let placed = keys.iter().zip(places);
+        let kept = placed.filter(|(key, _)| round.copies.contains_key(*key));
+        let void: Vec<Place> = kept.map(|(_, place)| place).collect();
+        round.copies.clear();
         if !void.is_empty() {
             self.file.void(&void).map_err(unwritable)?;
         }

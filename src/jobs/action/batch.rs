@@ -221,13 +221,19 @@ impl<'a> Batcher<'a> {
             }
             (Value::Array(items), Command::Script(_)) => {
                 let mut items = items.into_iter();
-                let letters = items.next().unwrap_or_default();
-                while let (Some(Value::BulkString(dump)), Some(Value::Int(at))) =
-                    (items.next(), items.next())
-                {
+                let Some(Value::BulkString(letters)) = items.next() else {
+                    return Err(Fault::unexpected("a batch"));
+                };
+                for letter in letters.iter().filter(|letter| b"tp".contains(letter)) {
+                    let (Some(Value::BulkString(bytes)), Some(Value::Int(at))) =
+                        (items.next(), items.next())
+                    else {
+                        return Err(Fault::unexpected("a batch"));
+                    };
+                    let dump = if *letter == b'p' { Copy::dump_plain(&bytes) } else { bytes };
                     answered.copies.push(Copy { dump, expires_at: (at > 0).then_some(at as u64) });
                 }
-                return self.read(letters, keys, answered);
+                return self.read(Value::BulkString(letters), keys, answered);
             }
             (Value::Int(0), Command::Absent) | (Value::Okay, Command::Restore { .. }) => {
                 Outcome::Taken
@@ -283,7 +289,7 @@ pub(super) fn weight(key: &Key, copies: &Copies) -> usize {
 
 fn outcome_of_letter(letter: u8) -> Outcome {
     match letter {
-        b't' => Outcome::Taken,
+        b't' | b'p' => Outcome::Taken,
         b'm' => Outcome::Missing,
         b'a' => Outcome::Again,
         b'c' => Outcome::Stale,

@@ -2,13 +2,14 @@
 -- No shebang: with one, a server over maxmemory would refuse the script.
 --
 -- Gives one letter a key: t taken, m missing, u unfit, s shares its idle clock with other keys,
--- g too large to copy, a left for another call, c changed since its copy.
+-- p taken as a plain string, g too large to copy, a left for another call, c changed since its copy.
 local step, wanted_type, ttl_over = ARGV[1], ARGV[2], tonumber(ARGV[3])
 local idle_over, idle_is_trusted = tonumber(ARGV[4]), ARGV[5] == '1'
 local size_over, size_samples = tonumber(ARGV[6]), ARGV[7]
 local idle_at_most = tonumber(ARGV[10])
--- ARGV[8] and ARGV[9] depend on the step. From FIRST_COPY on, each key has a dump and an expiry.
-local FIRST_COPY = 12
+-- ARGV[8] and ARGV[9] depend on the step. From FIRST_COPY on, each key has a copy and an expiry, and
+-- copy_kinds has its letter.
+local FIRST_COPY, copy_kinds = 13, ARGV[12]
 local try, type = redis.pcall, type
 
 local FORBIDDEN = {'Unknown Redis command', 'nknown command', 'nknown subcommand', "can't run", 'permissions to run'}
@@ -78,36 +79,74 @@ end
 -- One call copies about this many bytes at most, so that large keys do not add up to a stall.
 local copies, bytes_left, largest_copy = {''}, 65536, tonumber(ARGV[8])
 
-local function copy(key)
-  local size = try('MEMORY', 'USAGE', key, 'SAMPLES', ARGV[9])
-  if not size then return 'm' end
-  if type(size) == 'table' then return nil, failure(size, 'MEMORY USAGE') end
-  if size > largest_copy then return 'g' end
-  bytes_left = bytes_left - size
-  local dump = try('DUMP', key)
-  if not dump then return 'm' end
-  if type(dump) == 'table' then return nil, failure(dump, 'DUMP') end
+-- Short strings are read by one MGET, at a fraction of the cost of DUMP. STRLEN of another type counts
+-- as an error on the server, so it is tried only after a string, and not again once it has failed.
+local LONGEST_PLAIN, KEY_OVERHEAD = 16383, 100
+local expects_plain, plain_keys, plain_places, plain_count = nil, {}, {}, 0
+
+local function is_plain(key)
+  local length = try('STRLEN', key)
+  expects_plain = type(length) == 'number'
+  if not expects_plain or length == 0 or length > LONGEST_PLAIN then return false end
+  local size = length + #key + KEY_OVERHEAD
+  if size > largest_copy then return false end
+  bytes_left = bytes_left - length
+  return true
+end
+
+local function copy(key, index)
+  local place, letter = #copies + 1, 'p'
+  if expects_plain and is_plain(key) then
+    plain_count = plain_count + 1
+    plain_keys[plain_count], plain_places[plain_count], copies[place] = key, place, ''
+  else
+    local size = try('MEMORY', 'USAGE', key, 'SAMPLES', ARGV[9])
+    if not size then return 'm' end
+    if type(size) == 'table' then return nil, failure(size, 'MEMORY USAGE') end
+    if size > largest_copy then return 'g' end
+    bytes_left = bytes_left - size
+    local dump = try('DUMP', key)
+    if not dump then return 'm' end
+    if type(dump) == 'table' then return nil, failure(dump, 'DUMP') end
+    copies[place], letter = dump, 't'
+    if expects_plain == nil and KEYS[index + 1] and size <= LONGEST_PLAIN and string.byte(dump) == 0 then
+      expects_plain = not try('MGET', key).err
+    end
+  end
   local at, _, problem = expiry(key)
-  local length = #copies
-  copies[length + 1], copies[length + 2] = dump, at
-  return 't', problem
+  copies[place + 1] = at
+  return letter, problem
+end
+
+local values, PLAIN = nil, string.byte('p')
+if string.find(copy_kinds, 'p', 1, true) then
+  values = try('MGET', unpack(KEYS))
+  if values.err then return failure(values, 'MGET') end
 end
 
 local function compare(key, index)
-  local dump = try('DUMP', key)
-  if not dump then return 'm' end
-  if type(dump) == 'table' then return nil, failure(dump, 'DUMP') end
+  local found
+  if values and string.byte(copy_kinds, index) == PLAIN then
+    found = values[index]
+  else
+    found = try('DUMP', key)
+    if not found then return 'm' end
+    if type(found) == 'table' then return nil, failure(found, 'DUMP') end
+  end
   local at, slack, problem = expiry(key)
   if problem then return nil, problem end
   local place = FIRST_COPY + 2 * (index - 1)
-  return (dump == ARGV[place] and math.abs(at - ARGV[place + 1]) <= slack) and 't' or 'c'
+  local copied_at = ARGV[place + 1]
+  local is_same_expiry = at == 0 and copied_at == '0' or math.abs(at - copied_at) <= slack
+  return (found == ARGV[place] and is_same_expiry) and 't' or 'c'
 end
 
+local has_conditions = ttl_over or wanted_type ~= '' or idle_over or size_over
 local also = step == 'copy' and copy or step == 'unlink-if-same' and compare
 local letters, taken, count = {}, {}, 0
 for index, key in ipairs(KEYS) do
-  local letter, problem = 'a', nil
-  if bytes_left > 0 then letter, problem = verdict(key) end
+  local letter, problem = bytes_left > 0 and 't' or 'a', nil
+  if has_conditions and letter == 't' then letter, problem = verdict(key) end
   if also and letter == 't' then letter, problem = also(key, index) end
   if problem then return problem end
   letters[index] = letter
@@ -118,6 +157,12 @@ for index, key in ipairs(KEYS) do
 end
 
 if step == 'copy' then
+  if plain_count > 0 then
+    values = try('MGET', unpack(plain_keys))
+    if values.err then return failure(values, 'MGET') end
+    -- Before Redis 7, a key can expire in the middle of a script. The comparison will find it gone.
+    for index = 1, plain_count do copies[plain_places[index]] = values[index] or '' end
+  end
   copies[1] = table.concat(letters)
   return copies
 elseif step == 'expire' then

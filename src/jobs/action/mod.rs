@@ -22,7 +22,7 @@ use crate::keys::{Key, Name};
 use crate::upstream::Slots;
 use batch::Outcome;
 
-pub(super) type Copies = std::collections::HashMap<Key, crate::backup::Copy>;
+pub(super) type Copies = foldhash::HashMap<Key, crate::backup::Copy>;
 
 /// What a lane commits together with its cursor.
 #[derive(Debug, Default)]

@@ -1,5 +1,6 @@
 //! Calls of `judge.lua`, which checks conditions in the same step as the change.
 
+use std::borrow::Cow;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
@@ -82,13 +83,19 @@ impl Script {
         );
         let first_turn = format!("0.{:06}", fastrand::u32(..1_000_000));
         let compared = keys.iter().filter(|_| self.compares_copies).map(|key| &copies[key]);
-        let compared: Vec<_> = compared
-            .map(|copy| (&copy.dump[..], copy.expires_at.unwrap_or(0).to_string()))
-            .collect();
+        let (kinds, compared): (String, Vec<_>) = compared
+            .map(|copy| {
+                let (kind, bytes) =
+                    copy.plain().map_or(('t', &copy.dump[..]), |value| ('p', value));
+                let expiry = copy.expires_at.map_or(Cow::from("0"), |at| at.to_string().into());
+                (kind, (bytes, expiry))
+            })
+            .unzip();
+        let arguments = self.arguments.iter().chain([&idle_at_most, &first_turn, &kinds]);
         let words = (call.into_iter().chain([&count[..]]).map(str::as_bytes))
             .chain(keys.iter().map(Vec::as_slice))
-            .chain(self.arguments.iter().chain([&idle_at_most, &first_turn]).map(String::as_bytes))
-            .chain(compared.iter().flat_map(|(dump, expiry)| [*dump, expiry.as_bytes()]));
+            .chain(arguments.map(String::as_bytes))
+            .chain(compared.iter().flat_map(|(bytes, expiry)| [*bytes, expiry.as_bytes()]));
         pack(out, words);
         self.is_loaded = true;
     }

@@ -48,7 +48,7 @@ impl Lanes<'_> {
         let (job, pass) = (self.sweep.job, self.pass);
         let is_same_replica =
             |info: &Info| info.text("run_id") == pass.replica.as_ref().map(|(_, id)| &id[..]);
-        let mut primary = self.connect(self.primary, |info| process(info) == pass.process)?;
+        let mut primary = self.connect_to_primary()?;
         let mut lane = Lane {
             source: Source::new(job, &self.sweep.prefilter, self.keys_walked, &mut primary)?,
             primary,
@@ -88,6 +88,10 @@ impl Lanes<'_> {
             }
         }
         Ok(())
+    }
+
+    pub(super) fn connect_to_primary(&self) -> Result<Wire<'_>, Interrupt> {
+        self.connect(self.primary, |info| process(info) == self.pass.process)
     }
 
     /// A cursor is valid only in the process that gave it, so each connection is checked.

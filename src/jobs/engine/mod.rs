@@ -5,6 +5,7 @@
 
 mod lane;
 mod passes;
+mod rehash;
 mod replica;
 mod shard;
 mod sight;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::lane::Lanes;
+use super::rehash;
 use super::replica::{self, Follower};
 use super::sight::{IDENTITY, Sight, process};
 use super::{Purpose, Sweep};
@@ -229,16 +230,26 @@ impl<'a> Shard<'a> {
         self.sweep.passes.update(pass.number, narrow).ok_or(Interrupt::Halted)
     }
 
+    fn help_with_rehash(&mut self, lanes: &Lanes) -> Result<(), Interrupt> {
+        let db = self.sweep.job.spec.db();
+        match rehash::under_way(&mut self.link, db)? {
+            Some(buckets) => rehash::push_through(lanes.connect_to_primary()?, db, buckets),
+            None => Ok(()),
+        }
+    }
+
     /// Runs lanes until every part has ended. One lane's interrupt halts them all.
     fn run(&mut self, lanes: &Lanes) -> Result<(), Interrupt> {
         let (report, endings) = mpsc::channel();
         let (mut running, mut looked, mut outcome) = (0, Instant::now(), Ok(()));
+        let mut was_late = false;
         std::thread::scope(|scope| {
             loop {
                 let depth = lanes.replica.unwrap_or(lanes.primary).throttle().allowance().depth;
-                // One lane more than the depth has its slice ready while another parses its reply.
+                // A spare lane has its slice ready while another parses its reply, or waits for the disk.
+                let spare = if self.sweep.job.files.backup.is_some() { 2 } else { 1 };
                 let waiting = if outcome.is_ok() { lanes.waiting.lock().len() } else { 0 };
-                for _ in 0..waiting.min((depth + 1).min(MOST_LANES).saturating_sub(running)) {
+                for _ in 0..waiting.min((depth + spare).min(MOST_LANES).saturating_sub(running)) {
                     let report = report.clone();
                     scope.spawn(move || report.send(Interrupt::on_panic(|| lanes.run_one())));
                     running += 1;
@@ -248,8 +259,14 @@ impl<'a> Shard<'a> {
                 }
                 let mut news =
                     endings.recv_timeout(POLL).inspect(|_| running -= 1).unwrap_or(Ok(()));
+                let hold = lanes.primary.throttle().allowance().hold;
+                was_late |= hold.is_some_and(|hold| hold.is_for_lateness());
                 if news.is_ok() && outcome.is_ok() && looked.elapsed() >= LOOK_EVERY {
-                    (news, looked) = (self.recheck(lanes.pass), Instant::now());
+                    news = self.recheck(lanes.pass);
+                    if news.is_ok() && std::mem::take(&mut was_late) {
+                        news = self.help_with_rehash(lanes);
+                    }
+                    looked = Instant::now();
                 }
                 if let Err(interrupt) = news {
                     self.gauges.halted.store(true, Relaxed);

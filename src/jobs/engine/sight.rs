@@ -57,9 +57,7 @@ impl Sight {
 
     /// Refuses a server that has turned into something else under the same address.
     pub(super) fn check_mode(&self) -> Result<(), Interrupt> {
-        let is_cluster =
-            self.info.is("redis_mode", "cluster") || self.info.is("server_mode", "cluster");
-        if is_cluster && self.cluster.is_none() {
+        if self.info.mode() == Some("cluster") && self.cluster.is_none() {
             return Err(Interrupt::Fatal(
                 "the server has become a cluster node: restart slacktide".into(),
             ));

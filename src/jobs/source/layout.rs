@@ -62,7 +62,7 @@ impl Layout {
         if is_impostor || server.text("multiplexing_api").is_none() {
             return None;
         }
-        if !server.is("redis_mode", "cluster") && !server.is("server_mode", "cluster") {
+        if server.mode() != Some("cluster") {
             return Some(Self::Hashed);
         }
         let version = |field| {

@@ -1,0 +1,96 @@
+//! 120 million keys, which take the server through the shrinking of its table.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use slacktide::units::{count, milliseconds};
+
+use crate::peers::python_trial;
+use crate::rig::{MILLION, Rig, TARGET, memory};
+use crate::trial::{Trial, heading, print_ratio};
+
+const SECOND: Duration = Duration::from_secs(1);
+const MINUTE: Duration = Duration::from_secs(60);
+const PREFIX: &str = "dba_";
+/// A stretch of the purge ends when this part of the keys is left. The last eighth is in detail.
+const STRETCHES: [f64; 9] = [0.75, 0.5, 0.25, 0.125, 0.1, 0.05, 0.01, 0.001, 0.0];
+
+struct Moment {
+    at: Instant,
+    keys_left: u64,
+    sidecar_megabytes: f64,
+}
+
+/// Runs `work`, with a look every second and one at the end.
+fn traced<T>(rig: &Rig, work: impl FnOnce() -> Result<T>) -> Result<(T, Vec<Moment>)> {
+    let is_over = AtomicBool::new(false);
+    let look = || -> Result<Moment> {
+        let sidecar_megabytes = memory(rig.sidecar.presence.pid, "VmRSS")?;
+        Ok(Moment { at: Instant::now(), keys_left: rig.size()? - rig.live_keys, sidecar_megabytes })
+    };
+    std::thread::scope(|scope| {
+        let tracer = scope.spawn(|| -> Result<Vec<Moment>> {
+            let mut moments = Vec::new();
+            while !is_over.load(Relaxed) {
+                std::thread::sleep(SECOND);
+                moments.push(look()?);
+            }
+            moments.push(look()?);
+            Ok(moments)
+        });
+        let outcome = work();
+        is_over.store(true, Relaxed);
+        Ok((outcome?, tracer.join().expect("the tracer does not panic")?))
+    })
+}
+
+fn print_stretch(trial: &Trial, name: &str, span: &Range<Instant>, sidecar_megabytes: f64) {
+    let (seconds, all) = (trial.samples.p99_by(SECOND, span), trial.samples.within(span));
+    println!(
+        "| {name} | {} of {} | {:.2} | {:.0} | {sidecar_megabytes:.1} |",
+        seconds.iter().filter(|p99| **p99 > TARGET).count(),
+        seconds.len(),
+        milliseconds(all.quantile(0.99)),
+        milliseconds(all.quantile(1.0)),
+    );
+}
+
+fn print_stretches(trial: &Trial, moments: &[Moment], keys: u64) {
+    println!(
+        "\n| Until this many are left | seconds over target | p99, ms | longest wait, ms | sidecar, MB |"
+    );
+    println!("|---|--:|--:|--:|--:|");
+    let when = |part: f64| {
+        let moment = moments.iter().find(|it| it.keys_left as f64 <= part * keys as f64);
+        moment.expect("no key is left at the end")
+    };
+    let mut start = trial.work.span.start;
+    for moment in STRETCHES.map(when) {
+        let span = std::mem::replace(&mut start, moment.at)..moment.at;
+        if !span.is_empty() {
+            print_stretch(trial, &count(moment.keys_left), &span, moment.sidecar_megabytes);
+        }
+    }
+    let last_eighth = when(0.125).at..trial.work.span.end;
+    print_stretch(trial, "The last eighth", &last_eighth, when(0.0).sidecar_megabytes);
+}
+
+/// Takes the number of millions as an argument.
+pub fn run() -> Result<()> {
+    let keys = std::env::args().nth(2).and_then(|it| it.parse().ok()).unwrap_or(120) * MILLION;
+    let mut rig = Rig::start(MILLION)?;
+    rig.dead_prefix = PREFIX;
+    rig.populate(PREFIX, keys)?;
+    heading();
+    let usual = python_trial(&rig, "pipeline_del", 5000, MINUTE)?;
+    rig.populate(PREFIX, keys)?;
+    Trial::no_job(&rig, MINUTE)?;
+    let purge = format!("purge --prefix {PREFIX} --execute");
+    let (ours, moments) = traced(&rig, || Trial::slacktide(&rig, "slacktide", &purge))?;
+    ensure!(ours.work.keys == keys && rig.size()? == MILLION, "the wrong keys were deleted");
+    print_stretches(&ours, &moments, keys);
+    print_ratio(ours.rate(), &usual);
+    Ok(())
+}

@@ -1,0 +1,89 @@
+//! Helps a server through the rehashing of a table, which a large purge sets off.
+//!
+//! Up to Redis 7.2, the server rehashes in stalls of 1 to 2 ms, ten times a second, for minutes.
+//! Holding would only prolong that. Each lookup moves a bucket, so paced lookups end it in seconds.
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use redis::Value;
+
+use crate::control::Sizer;
+use crate::jobs::interrupt::Interrupt;
+use crate::jobs::wire::Wire;
+use crate::keys::Key;
+use crate::upstream::{Fault, Info, Link, pack};
+
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+const MOST_LOOKUPS: usize = 3900;
+const MOST_BYTES: usize = 128 << 10;
+/// A smaller table is done within a few stalls.
+const FEWEST_BUCKETS: u64 = 1 << 17;
+/// A table's name in MEMORY STATS and in INFO, and the bytes that each entry adds to its overhead.
+const TABLES: [(&str, &str, u64); 2] =
+    [("overhead.hashtable.main", "keys", 40), ("overhead.hashtable.expires", "expires", 24)];
+
+/// The buckets of a table of `db` that is being rehashed now.
+pub(super) fn under_way(link: &mut Link, db: u32) -> Result<Option<u64>, Fault> {
+    let mut packed = Vec::new();
+    for words in [["INFO", "keyspace"], ["MEMORY", "STATS"]] {
+        pack(&mut packed, words.map(str::as_bytes));
+    }
+    let [Ok(keyspace), Ok(stats)] = &link.exchange(&packed, 2)?[..] else { return Ok(None) };
+    let Some(buckets) = buckets_in_rehash(keyspace, stats, db) else { return Ok(None) };
+    // While a child process saves, no bucket moves.
+    let saving = link.info(&["persistence"])?;
+    let has_child =
+        saving.is("rdb_bgsave_in_progress", "1") || saving.is("aof_rewrite_in_progress", "1");
+    Ok(Some(buckets).filter(|_| !has_child))
+}
+
+/// A table has a power of two of buckets, and in a rehash there are two tables. Servers that count
+/// their overhead in another way give no such sum, and need no help.
+fn buckets_in_rehash(keyspace: &Value, stats: &Value, db: u32) -> Option<u64> {
+    let keyspace = Info::from(redis::from_redis_value_ref::<String>(keyspace).ok()?);
+    let (_, sizes) = keyspace.numbered("db").find(|(number, _)| *number == db)?;
+    let stats: HashMap<String, Value> = redis::from_redis_value_ref(stats).ok()?;
+    let overheads: HashMap<String, u64> =
+        redis::from_redis_value_ref(stats.get(&format!("db.{db}"))?).ok()?;
+    TABLES.into_iter().find_map(|(overhead, size, entry_bytes)| {
+        let entries = sizes.number::<u64>(size)? * entry_bytes;
+        let bytes = overheads.get(overhead)?.checked_sub(entries)?;
+        Some(bytes / 8).filter(|buckets| bytes.count_ones() == 2 && *buckets > FEWEST_BUCKETS)
+    })
+}
+
+/// Looks up one key again and again, until the rehash of `buckets` is over. Changes wait meanwhile.
+pub(super) fn push_through(mut wire: Wire, db: u32, buckets: u64) -> Result<(), Interrupt> {
+    // A key that exists is in a slot of this node, and does not count as a miss.
+    let Some(key) = wire.link.call_if_allowed::<Option<Key>>(&["RANDOMKEY"])?.flatten() else {
+        return Ok(());
+    };
+    let _excused = wire.node.excuse_stalls();
+    wire.gauges.is_rehashing.store(true, Relaxed);
+    let outcome = look_up(&mut wire, &key, db, buckets);
+    wire.gauges.is_rehashing.store(false, Relaxed);
+    outcome
+}
+
+fn look_up(wire: &mut Wire, key: &[u8], db: u32, mut left: u64) -> Result<(), Interrupt> {
+    let mut sizer = Sizer::up_to((MOST_BYTES / key.len().max(1)).clamp(1, MOST_LOOKUPS));
+    let (mut packed, mut looked) = (Vec::new(), Instant::now());
+    while left > 0 {
+        let lookups = wire.fit(&sizer);
+        packed.clear();
+        pack(&mut packed, [&b"EXISTS"[..]].into_iter().chain(std::iter::repeat_n(key, lookups)));
+        if wire.slice(&packed, 1, lookups, &mut sizer)?[0].is_err() {
+            break;
+        }
+        left = left.saturating_sub(lookups as u64);
+        if looked.elapsed() >= LOOK_EVERY {
+            if under_way(&mut wire.link, db)?.is_none() {
+                break;
+            }
+            looked = Instant::now();
+        }
+    }
+    Ok(())
+}
