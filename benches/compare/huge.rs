@@ -1,14 +1,13 @@
 //! 120 million keys, which take the server through the shrinking of its table.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use slacktide::units::{count, milliseconds};
 
 use crate::peers::python_trial;
-use crate::rig::{MILLION, Rig, TARGET, memory};
+use crate::rig::{MILLION, Rig, TARGET, beside, memory};
 use crate::trial::{Trial, heading, print_ratio};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -25,25 +24,18 @@ struct Moment {
 
 /// Runs `work`, with a look every second and one at the end.
 fn traced<T>(rig: &Rig, work: impl FnOnce() -> Result<T>) -> Result<(T, Vec<Moment>)> {
-    let is_over = AtomicBool::new(false);
+    let mut moments = Vec::new();
     let look = || -> Result<Moment> {
         let sidecar_megabytes = memory(rig.sidecar.presence.pid, "VmRSS")?;
         Ok(Moment { at: Instant::now(), keys_left: rig.size()? - rig.live_keys, sidecar_megabytes })
     };
-    std::thread::scope(|scope| {
-        let tracer = scope.spawn(|| -> Result<Vec<Moment>> {
-            let mut moments = Vec::new();
-            while !is_over.load(Relaxed) {
-                std::thread::sleep(SECOND);
-                moments.push(look()?);
-            }
-            moments.push(look()?);
-            Ok(moments)
-        });
-        let outcome = work();
-        is_over.store(true, Relaxed);
-        Ok((outcome?, tracer.join().expect("the tracer does not panic")?))
-    })
+    let every_second = || {
+        std::thread::sleep(SECOND);
+        look().map(|moment| moments.push(moment))
+    };
+    let outcome = beside(every_second, work)?;
+    moments.push(look()?);
+    Ok((outcome, moments))
 }
 
 fn print_stretch(trial: &Trial, name: &str, span: &Range<Instant>, sidecar_megabytes: f64) {

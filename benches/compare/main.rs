@@ -3,6 +3,7 @@
 
 mod cluster;
 mod conditions;
+mod crowd;
 mod distant;
 mod huge;
 mod overhead;
@@ -12,13 +13,16 @@ mod proxy;
 mod purge;
 mod rig;
 mod sample;
+mod settings;
 #[path = "../../tests/stand_ins/mod.rs"]
 mod stand_ins;
 mod surge;
 mod trial;
 mod undo;
+mod wide;
 
 use anyhow::{Result, bail};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 type Benchmark = fn() -> Result<()>;
 
@@ -30,7 +34,10 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("awkward", purge::awkward_inputs),
     ("surge", surge::run),
     ("proxy", proxy::cpu_per_request),
-    ("idle", overhead::idle_connections),
+    ("crowd", crowd::run),
+    ("cores", crowd::cores),
+    ("wide", wide::run),
+    ("settings", settings::run),
     ("overhead", overhead::run),
     ("conditions", conditions::run),
     ("prefixes", conditions::eight_prefixes),
@@ -52,5 +59,7 @@ fn main() -> Result<()> {
         );
     };
     rig::pin(std::process::id(), rig::CLIENT_CORE)?;
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
     benchmark()
 }

@@ -2,7 +2,6 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -10,33 +9,23 @@ use slacktide::admin::Presence;
 
 use crate::proxy::{WORKLOADS, measure};
 use crate::purge::PURGE;
-use crate::rig::{MILLION, Rig, memory};
+use crate::rig::{MILLION, Rig, beside};
 use crate::trial::{Trial, heading, median};
 
 const ROUNDS: usize = 5;
 
 /// Runs `work` while the metrics and the page's data are each fetched once a second.
 fn observed<T>(rig: &Rig, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let (is_over, token) = (AtomicBool::new(false), Presence::token(rig.state_dir.path())?);
-    std::thread::scope(|scope| {
-        scope.spawn(|| -> Result<()> {
-            for route in
-                ["/metrics", "/v1/view"].iter().cycle().take_while(|_| !is_over.load(Relaxed))
-            {
-                let mut stream = TcpStream::connect(rig.sidecar.presence.admin.to_string())?;
-                stream.write_all(
-                    format!("GET {route} HTTP/1.0\r\nAuthorization: Bearer {token}\r\n\r\n")
-                        .as_bytes(),
-                )?;
-                stream.read_to_end(&mut Vec::new())?;
-                std::thread::sleep(Duration::from_millis(500));
-            }
-            Ok(())
-        });
-        let outcome = work();
-        is_over.store(true, Relaxed);
-        outcome
-    })
+    let token = Presence::token(rig.state_dir.path())?;
+    let fetch = |route: &str| -> Result<()> {
+        let mut stream = TcpStream::connect(rig.sidecar.presence.admin.to_string())?;
+        let request = format!("GET {route} HTTP/1.0\r\nAuthorization: Bearer {token}\r\n\r\n");
+        stream.write_all(request.as_bytes())?;
+        stream.read_to_end(&mut Vec::new())?;
+        std::thread::sleep(Duration::from_millis(500));
+        Ok(())
+    };
+    beside(|| ["/metrics", "/v1/view"].into_iter().try_for_each(fetch), work)
 }
 
 pub fn run() -> Result<()> {
@@ -71,27 +60,5 @@ pub fn run() -> Result<()> {
     }
     let [plain, scraped] = rates.map(median);
     println!("\nthe purge rate with them is {:.2} of that without", scraped / plain);
-    Ok(())
-}
-
-pub fn idle_connections() -> Result<()> {
-    const CONNECTIONS: usize = 9000;
-    let rig = Rig::start(MILLION)?;
-    rig.populate("dead", MILLION)?;
-    rig.job(&format!("{PURGE} --max-rate 10000 --detach"))?;
-    std::thread::sleep(Duration::from_secs(1));
-    let before = memory(rig.sidecar.presence.pid, "VmRSS")?;
-    let ping = |_| {
-        let mut stream = TcpStream::connect(rig.proxy())?;
-        stream.write_all(b"PING\r\n")?;
-        stream.read_exact(&mut [0; 7])?;
-        Ok(stream)
-    };
-    let _open = (0..CONNECTIONS).map(ping).collect::<Result<Vec<_>>>()?;
-    let grown = memory(rig.sidecar.presence.pid, "VmRSS")? - before;
-    println!(
-        "{:.2} kB for each of {CONNECTIONS} idle connections",
-        grown * 1000.0 / CONNECTIONS as f64
-    );
     Ok(())
 }

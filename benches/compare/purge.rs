@@ -10,7 +10,7 @@ use crate::trial::{Trial, best_holding, heading, median, print_ratio};
 
 pub const PURGE: &str = "purge --prefix dead: --execute";
 
-fn refill(rig: &Rig) -> Result<()> {
+pub fn refill(rig: &Rig) -> Result<()> {
     rig.populate("dead", MILLION)?;
     rig.finish_rehashing()
 }

@@ -1,6 +1,7 @@
 //! A server on one core, and a sidecar with everything else on the other.
 
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -67,13 +68,37 @@ pub fn for_each(server: &Server, count: u64, body: &str) -> Result<()> {
     Ok(redis::cmd("EVAL").arg(script).arg(0).exec(&mut server.connect()?)?)
 }
 
+/// Repeats `step` on another thread for as long as `work` runs.
+pub fn beside<T>(
+    mut step: impl FnMut() -> Result<()> + Send,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let is_over = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let steps = scope.spawn(|| {
+            while !is_over.load(Relaxed) {
+                step()?;
+            }
+            anyhow::Ok(())
+        });
+        let outcome = work();
+        is_over.store(true, Relaxed);
+        steps.join().expect("a step does not panic").and(outcome)
+    })
+}
+
+/// Each thread's name and CPU time.
+pub fn threads(pid: u32) -> Result<Vec<(String, Duration)>> {
+    let describe = |thread: std::fs::DirEntry| {
+        let read = |file| std::fs::read_to_string(thread.path().join(file)).ok();
+        let nanos = read("schedstat")?.split(' ').next()?.parse().ok()?;
+        Some((read("comm")?.trim().to_owned(), Duration::from_nanos(nanos)))
+    };
+    Ok(std::fs::read_dir(format!("/proc/{pid}/task"))?.flatten().filter_map(describe).collect())
+}
+
 pub fn cpu_time(pid: u32) -> Result<Duration> {
-    let mut nanos = 0;
-    for thread in std::fs::read_dir(format!("/proc/{pid}/task"))? {
-        let stat = std::fs::read_to_string(thread?.path().join("schedstat")).unwrap_or_default();
-        nanos += stat.split(' ').next().and_then(|field| field.parse().ok()).unwrap_or(0);
-    }
-    Ok(Duration::from_nanos(nanos))
+    Ok(threads(pid)?.into_iter().map(|(_, time)| time).sum())
 }
 
 /// A field of the process's status, such as VmHWM, in MB.

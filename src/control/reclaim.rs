@@ -66,7 +66,8 @@ impl Reclaim {
     /// Takes in a window of `length`, in which `late` of `requests` were over the target.
     pub(super) fn observe(&mut self, requests: f64, late: f64, length: Duration) {
         self.ahead = self.ahead.saturating_sub(length);
-        self.aftermath = if self.share() < 1.0 { DECAY } else { self.aftermath.saturating_sub(length) };
+        self.aftermath =
+            if self.share() < 1.0 { DECAY } else { self.aftermath.saturating_sub(length) };
         self.lately.fade_into(1.0, Lateness { requests, late });
         self.since_steering += length;
         if self.since_steering >= STEER_EVERY {

@@ -21,6 +21,7 @@ pub(super) struct Prepared {
     /// The number of keys in its list or backup.
     pub listed: Option<u64>,
     pub backup: Option<Header>,
+    pub restored: Option<Contents>,
 }
 
 impl Files {
@@ -35,9 +36,9 @@ impl Files {
             ListError::Line { .. } => anyhow!("the key list, {error}"),
             ListError::Io(error) => anyhow!("cannot copy the key list: {error}"),
         })?;
-        let restored = read_backup(spec)?;
+        let restored = check_backup(spec)?;
         let mut backup = restored.as_ref().map(|contents| contents.header);
-        listed = restored.map(|contents| contents.records).or(listed);
+        listed = restored.as_ref().map(|contents| contents.records).or(listed);
         let db = *spec.select.db.get_or_insert(backup.map_or(default_db, |header| header.db));
         if let Some(path) = &spec.log {
             ensure!(spec.backup.as_ref() != Some(path), "the log and the backup must be two files");
@@ -50,10 +51,15 @@ impl Files {
                     .with_context(|| format!("cannot make the backup {}", path.display()))?,
             );
         }
-        Ok(Prepared { listed, backup })
+        Ok(Prepared { listed, backup, restored })
     }
 
-    pub(super) fn open(record: &mut Record, folder: &Folder) -> anyhow::Result<Self> {
+    /// `restored` is what `check_backup` has just given.
+    pub(super) fn open(
+        record: &mut Record,
+        folder: &Folder,
+        restored: Option<Contents>,
+    ) -> anyhow::Result<Self> {
         let spec = &record.spec;
         let log = spec.log.as_ref().map(|path| {
             KeyLog::reopen(path).with_context(|| format!("cannot open the log {}", path.display()))
@@ -62,7 +68,6 @@ impl Files {
             Writer::reopen(path, header)
                 .with_context(|| format!("cannot go on with the backup {}", path.display()))
         });
-        let restored = read_backup(spec)?;
         let is_same = |contents: &Contents| {
             Some(contents.header) == record.backup && Some(contents.records) == record.listed
         };
@@ -85,7 +90,8 @@ impl Files {
     }
 }
 
-fn read_backup(spec: &Spec) -> anyhow::Result<Option<Contents>> {
+/// Reads the whole of the backup that `spec` restores.
+pub(super) fn check_backup(spec: &Spec) -> anyhow::Result<Option<Contents>> {
     let read = |file: &std::path::PathBuf| {
         Contents::check(file).with_context(|| format!("cannot read the backup {}", file.display()))
     };

@@ -8,12 +8,13 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, anyhow};
 use parking_lot::Mutex;
 
-use super::files::{Files, Prepared};
+use super::files::{Files, Prepared, check_backup};
 use super::interrupt::Interrupt;
 use super::job::Job;
 use super::ledger::Ledger;
 use super::store::{Folder, KeyLog, STOP_TIMEOUT};
-use super::{JobId, PolicyRun, Record, Report, Runner, Spec, State, Stop, Store};
+use super::{JobError, JobId, PolicyRun, Record, Report, Runner, Spec, State, Stop, Store};
+use crate::backup::Contents;
 use crate::keys::Glob;
 use crate::units;
 use crate::upstream::{Deployment, Fault};
@@ -21,20 +22,6 @@ use crate::usage::Watchlist;
 
 /// They share one budget, so more would only cost threads and connections.
 const MOST_RUNNING: usize = 32;
-
-#[derive(Debug, thiserror::Error)]
-pub enum JobError {
-    /// The request itself is wrong.
-    #[error("{0}")]
-    Invalid(String),
-    #[error("there is no job {0}")]
-    NoSuchJob(JobId),
-    /// The job's state does not allow it.
-    #[error("{0}")]
-    Conflict(String),
-    #[error("{0:#}")]
-    Failed(#[from] anyhow::Error),
-}
 
 /// What the config imposes on every job.
 #[derive(Debug, Default, Clone, PartialEq)]
@@ -95,20 +82,20 @@ impl Manager {
         spec: Spec,
         policy: Option<PolicyRun>,
     ) -> Result<Report, JobError> {
-        let (mut record, folder) = self.make(spec)?;
+        let (mut record, folder, restored) = self.make(spec)?;
         record.report.policy = policy;
-        self.start(record, folder)
+        self.start(record, folder, restored)
     }
 
     /// Makes a job for another process to resume.
     pub fn prepare(&self, spec: Spec) -> Result<Report, JobError> {
-        let (mut record, folder) = self.make(spec)?;
+        let (mut record, folder, _) = self.make(spec)?;
         record.end(State::Paused);
         folder.save(&record).context("cannot save the job's state")?;
         Ok(record.report)
     }
 
-    fn make(&self, mut spec: Spec) -> Result<(Record, Folder), JobError> {
+    fn make(&self, mut spec: Spec) -> Result<(Record, Folder, Option<Contents>), JobError> {
         spec.complete_and_check().map_err(JobError::Invalid)?;
         if spec.limits.if_unused && self.watchlist.is_none() {
             return Err(JobError::Invalid(
@@ -130,7 +117,7 @@ impl Manager {
         }
         self.store.prune();
         let folder = self.store.create()?;
-        let Prepared { listed, backup } =
+        let Prepared { listed, backup, restored } =
             match Files::prepare(&mut spec, &folder, access.address.db) {
                 Ok(prepared) => prepared,
                 Err(error) => {
@@ -150,10 +137,9 @@ impl Manager {
         let (runner, target) = (self.runner, self.deployment.tuning().target);
         self.add_protection(&mut spec);
         let (passes, ledger) = (Vec::new(), Ledger::default());
-        Ok((
-            Record { spec, runner, access, target, report, backup, listed, passes, ledger },
-            folder,
-        ))
+        let record =
+            Record { spec, runner, access, target, report, backup, listed, passes, ledger };
+        Ok((record, folder, restored))
     }
 
     /// A job keeps every pattern that it has ever run under.
@@ -247,12 +233,18 @@ impl Manager {
         self.add_protection(&mut record.spec);
         (record.runner, record.report.state, record.report.error) =
             (self.runner, State::Running, None);
-        self.start(record, folder)
+        let restored = check_backup(&record.spec)?;
+        self.start(record, folder, restored)
     }
 
-    fn start(self: &Arc<Self>, mut record: Record, folder: Folder) -> Result<Report, JobError> {
+    fn start(
+        self: &Arc<Self>,
+        mut record: Record,
+        folder: Folder,
+        restored: Option<Contents>,
+    ) -> Result<Report, JobError> {
         let id = folder.id;
-        let files = Files::open(&mut record, &folder)?;
+        let files = Files::open(&mut record, &folder, restored)?;
         record.ledger.is_open = true;
         let job = Arc::new(Job::new(
             record,

@@ -5,6 +5,7 @@
 
 mod action;
 mod engine;
+mod error;
 mod files;
 mod forecast;
 mod interrupt;
@@ -20,9 +21,10 @@ mod spec;
 mod store;
 mod wire;
 
+pub use error::JobError;
 pub use forecast::Forecast;
 pub use live::plainly;
-pub use manager::{Host, JobError, Manager, Rules};
+pub use manager::{Host, Manager, Rules};
 pub use report::{JobId, PolicyRun, Report, ShardReport, State, Stop};
 pub use spec::{Expiry, Limits, Restore, Spec, Task, path_word};
 pub use store::{Record, Runner, Store};

@@ -7,6 +7,8 @@ use crate::support::{Ask, await_in_sync, eventually, server};
 
 pub struct Cluster {
     pub nodes: Vec<Server>,
+    /// More lines of each node's config.
+    pub config: &'static str,
 }
 
 pub fn id(node: &Server) -> String {
@@ -16,9 +18,13 @@ pub fn id(node: &Server) -> String {
 impl Cluster {
     /// Three primaries with a third of the slots each.
     pub fn new() -> Self {
-        let mut cluster = Self { nodes: Vec::new() };
+        Self::with("")
+    }
+
+    pub fn with(config: &'static str) -> Self {
+        let mut cluster = Self { nodes: Vec::new(), config };
         for third in 0..3 {
-            let node = Self::lone_node();
+            let node = cluster.lone_node();
             let slots: Vec<String> = (0..Slots::TOTAL)
                 .filter(|slot| Self::first_owner(*slot) == third)
                 .map(|slot| slot.to_string())
@@ -35,11 +41,12 @@ impl Cluster {
         usize::from(slot) * 3 / usize::from(Slots::TOTAL)
     }
 
-    fn lone_node() -> Server {
-        server(
+    fn lone_node(&self) -> Server {
+        server(&format!(
             "cluster-enabled yes\ncluster-node-timeout 3000\ncluster-replica-validity-factor 0\n\
-                cluster-allow-replica-migration no\nrepl-diskless-sync-delay 0",
-        )
+                cluster-allow-replica-migration no\nrepl-diskless-sync-delay 0\n{}",
+            self.config
+        ))
     }
 
     fn join(&mut self, node: Server) {
@@ -69,7 +76,7 @@ impl Cluster {
 
     /// Gives its index.
     pub fn add_empty_node(&mut self) -> usize {
-        self.join(Self::lone_node());
+        self.join(self.lone_node());
         self.await_ok();
         self.nodes.len() - 1
     }

@@ -65,15 +65,74 @@ fn write_certificates(home: &Home) {
     }
 }
 
-#[test]
-fn tls_is_verified_on_both_sides_and_each_failure_is_named() {
-    let (home, port) = (Home::new(), slacktide::demo::free_port());
-    write_certificates(&home);
+/// With its TLS port.
+fn tls_server(home: &Home, config: &str) -> (Server, u16) {
+    write_certificates(home);
     let [cert, key, ca] =
         ["server.pem", "server.key", "ca.pem"].map(|name| home.path(name).display().to_string());
-    let server = server(&format!(
-        "tls-port {port}\ntls-cert-file {cert}\ntls-key-file {key}\ntls-ca-cert-file {ca}"
+    let port = slacktide::demo::free_port();
+    let files = format!("tls-cert-file {cert}\ntls-key-file {key}\ntls-ca-cert-file {ca}");
+    (server(&format!("tls-port {port}\n{files}\n{config}")), port)
+}
+
+/// Connects to the sidecar's TLS listener, with or without a certificate of its own.
+fn tls_client(
+    home: &Home,
+    sidecar: &Sidecar,
+    identity: Option<&str>,
+) -> redis::RedisResult<redis::Connection> {
+    let read = |name: &str| std::fs::read(home.path(name)).unwrap();
+    let client_tls = identity.map(|name| redis::ClientTlsConfig {
+        client_cert: read(&format!("{name}.pem")),
+        client_key: read(&format!("{name}.key")),
+    });
+    let files = redis::TlsCertificates { client_tls, root_cert: Some(read("ca.pem")) };
+    redis::Client::build_with_tls(format!("rediss://{}", sidecar.presence.listen), files)?
+        .get_connection()
+}
+
+#[test]
+fn a_tls_cluster_is_purged_and_serves_only_clients_with_a_certificate() {
+    let home = Home::new();
+    let (node, port) = tls_server(&home, "cluster-enabled yes\ntls-cluster yes");
+    let slots: Vec<String> = (0..16384).map(|slot| slot.to_string()).collect();
+    node.run(&format!("CLUSTER ADDSLOTS {}", slots.join(" ")));
+    eventually("the cluster", || node.call::<String>("CLUSTER INFO").contains("cluster_state:ok"));
+    node.fill("{dead}", 2000).unwrap();
+    let sidecar = home.serve(&format!(
+        "--upstream rediss://127.0.0.1:{port} --tls-cert client.pem --tls-key client.key --tls-ca ca.pem \
+         --listen-cert server.pem --listen-key server.key --listen-ca ca.pem"
     ));
+    let size = |identity| try_call::<u64>(&mut tls_client(&home, &sidecar, identity)?, "DBSIZE");
+    assert!(size(None).is_err());
+    assert_eq!(size(Some("client")), Ok(2000));
+    assert_eq!(home.job("purge --all --execute")["changed"], 2000);
+}
+
+#[test]
+fn a_sentinel_that_asks_for_a_password_gets_the_servers() {
+    let (primary, home) = (server(""), Home::new());
+    primary.fill("dead:", 100).unwrap();
+    primary.run("CONFIG SET requirepass pw");
+    let config = format!(
+        "requirepass pw\nsentinel monitor main 127.0.0.1 {} 1\nsentinel auth-pass main pw",
+        primary.port
+    );
+    let sentinel = Server::start_with(&config, &["--sentinel"]).unwrap();
+    let purge = |login| {
+        format!(
+            "purge --all --execute --upstream redis+sentinel://{login}{}/main",
+            sentinel.address()
+        )
+    };
+    home.run(&purge("")).exits(1).says("password");
+    assert_eq!(home.job(&purge(":pw@"))["changed"], 100);
+}
+
+#[test]
+fn tls_is_verified_on_both_sides_and_each_failure_is_named() {
+    let home = Home::new();
+    let (server, port) = tls_server(&home, "");
     server.fill("dead:", 3000).unwrap();
     let (url, identity) = (
         format!("--upstream rediss://127.0.0.1:{port}"),
@@ -96,11 +155,7 @@ fn tls_is_verified_on_both_sides_and_each_failure_is_named() {
     ));
     assert_eq!(home.job("purge --all --execute")["changed"], 3000);
 
-    let roots = redis::TlsCertificates { client_tls: None, root_cert: std::fs::read(ca).ok() };
-    let client =
-        redis::Client::build_with_tls(format!("rediss://{}", sidecar.presence.listen), roots)
-            .unwrap();
-    let (mut connection, value) = (client.get_connection().unwrap(), vec![7u8; 20 << 20]);
+    let (mut connection, value) = (tls_client(&home, &sidecar, None).unwrap(), vec![7u8; 20 << 20]);
     redis::cmd("SET").arg("large").arg(&value).exec(&mut connection).unwrap();
     assert!(redis::cmd("GET").arg("large").query::<Vec<u8>>(&mut connection).unwrap() == value);
 }

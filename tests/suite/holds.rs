@@ -104,3 +104,32 @@ fn a_lazy_free_backlog_holds_the_job() {
         was_held
     });
 }
+
+#[test]
+fn a_rehash_is_helped_to_its_end_where_clients_are_late() {
+    let stack = Stack::over(server("activerehashing no"), "");
+    let lookups = || stack.server.info("stats").number::<u64>("keyspace_hits").unwrap();
+    let tables = || stack.server.call::<String>("DEBUG HTSTATS 0");
+    // Just past the size at which the table doubles.
+    stack.server.fill("live:", (1 << 18) + 10).unwrap();
+    stack.server.fill("dead:", 1000).unwrap();
+    let version = stack.server.info("server");
+    let needs_help =
+        version.text("valkey_version").is_none() && version.text("redis_version") < Some("7.4");
+    assert!(!needs_help || tables().contains("rehashing target"));
+    stack.run("target 20ms").exits(0);
+    let stall = |out: &mut Vec<u8>| pack(out, [&b"DEBUG"[..], b"SLEEP", b"0.03"]);
+    let load = Load::start(&stack.proxy(), 8.0, stall).unwrap();
+    stack.job("purge --prefix dead: --execute --max-rate 10 --detach");
+    if needs_help {
+        eventually("the rehash to end", || !tables().contains("rehashing target"));
+    } else {
+        eventually("a look", || {
+            stack.server.info("commandstats").text("cmdstat_memory|stats").is_some()
+        });
+    }
+    load.finish().unwrap();
+    stack.job("cancel 1");
+    assert_eq!(lookups() > 0, needs_help);
+    assert_eq!(stack.server.info("stats").number("keyspace_misses"), Some(0));
+}

@@ -17,6 +17,8 @@ mod proxy;
 mod purge;
 mod sample;
 mod selection;
+mod soak;
+mod soak_servers;
 #[path = "../stand_ins/mod.rs"]
 mod stand_ins;
 mod support;

@@ -1,12 +1,12 @@
 //! Traffic first, and no new way in.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
 
 use slacktide::demo::Sidecar;
 
-use crate::support::{Ask, Home, Raw, Stack, eventually, memory, server, try_call};
+use crate::support::{Ask, Home, Raw, Stack, descriptors, eventually, memory, server, try_call};
 
 fn ping(address: &str) -> String {
     Raw::to(address).send("PING\r\n").until("\r\n")
@@ -50,6 +50,68 @@ fn a_client_that_never_reads_costs_no_memory_and_disturbs_nobody() {
     eventually("the server to have answered", || stack.server.size() == 2);
     assert_eq!(ping(&stack.proxy()), "+PONG\r\n");
     assert!(memory(stack.sidecar.presence.pid) < 60_000);
+}
+
+#[test]
+fn a_header_that_claims_two_billion_elements_costs_no_memory() {
+    let stack = Stack::new();
+    // The server waits for the elements of the first, and refuses the second.
+    let mut waiting = Raw::to(&stack.proxy());
+    waiting.send("*1000000\r\n$4\r\nMGET\r\n");
+    let [direct, proxied] = [stack.server.address(), stack.proxy()]
+        .map(|address| Raw::to(&address).send("*2147483648\r\n").rest());
+    assert!(proxied == direct && direct.contains("invalid multibulk length"), "{proxied}");
+    assert_eq!(ping(&stack.proxy()), "+PONG\r\n");
+    assert!(memory(stack.sidecar.presence.pid) < 60_000);
+}
+
+/// No real server nests so deep, so a stand-in answers.
+#[test]
+fn a_reply_nested_10_000_deep_passes_and_is_still_measured() {
+    let (listener, home) = (TcpListener::bind("127.0.0.1:0").unwrap(), Home::new());
+    let (address, reply) = (listener.local_addr().unwrap(), "*1\r\n".repeat(10_000) + ":7\r\n");
+    let (real, nested) = (server(""), reply.clone());
+    let real_address = real.address();
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let (mut server, nested) = (TcpStream::connect(&real_address).unwrap(), nested.clone());
+            let (mut replies, mut back) =
+                (server.try_clone().unwrap(), client.try_clone().unwrap());
+            std::thread::spawn(move || std::io::copy(&mut replies, &mut back));
+            std::thread::spawn(move || -> std::io::Result<()> {
+                let mut buffer = [0; 4096];
+                loop {
+                    let length = client.read(&mut buffer)?;
+                    match &buffer[..length] {
+                        [] => return server.shutdown(Shutdown::Both),
+                        b"NEST\n" => client.write_all(nested.as_bytes())?,
+                        request => server.write_all(request)?,
+                    }
+                }
+            });
+        }
+    });
+    let sidecar = home.serve(&format!("--upstream {address}"));
+    let mut client = Raw::to(&sidecar.presence.listen.to_string());
+    assert_eq!(client.send("NEST\n").until(":7\r\n"), reply);
+    assert_eq!(client.send("PING\n").until("\r\n"), "+PONG\r\n");
+    assert_eq!(home.job("clients")[0]["measured"], true);
+}
+
+#[test]
+fn connections_that_come_and_go_leave_nothing_behind() {
+    let stack = Stack::new();
+    let (address, pid) = (stack.proxy(), stack.sidecar.presence.pid);
+    let before = descriptors(pid);
+    for request in
+        ["PING\r\n", "", "*2\r\n$3\r\nGET", "BLPOP never 0\r\n"].iter().cycle().take(1000)
+    {
+        Raw::to(&address).send(request);
+    }
+    assert_eq!(ping(&address), "+PONG\r\n");
+    eventually("every connection to be closed", || {
+        stack.job("clients") == serde_json::json!([]) && descriptors(pid) <= before + 2
+    });
 }
 
 #[test]

@@ -1,0 +1,96 @@
+//! Clients that come in crowds or behave badly, and what the others notice.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::process::{Resource, getrlimit};
+use slacktide::admin::Client;
+use slacktide::units::milliseconds;
+
+use crate::proxy::{WORKLOADS, measure};
+use crate::purge::PURGE;
+use crate::rig::{
+    CLIENT_CORE, MILLION, Rig, SERVER_CORE, beside, call, memory, pin, pinned_server, threads,
+};
+use crate::trial::timed;
+
+const IDLE_CONNECTIONS: u64 = 10_000;
+const OTHER_DESCRIPTORS: u64 = 60;
+
+fn ping(rig: &Rig) -> Result<TcpStream> {
+    let mut stream = TcpStream::connect(rig.proxy())?;
+    stream.write_all(b"PING\r\n")?;
+    stream.read_exact(&mut [0; 7])?;
+    Ok(stream)
+}
+
+/// Prints the other clients' p99 over some seconds, and the sidecar's own view of it.
+fn watch(rig: &Rig, name: &str) -> Result<()> {
+    let (load, client) = (rig.load(&rig.proxy())?, Client::find(rig.state_dir.path())?);
+    let (client, mut signals) = (client.context("no sidecar")?, Vec::new());
+    let work = timed(|| {
+        for _ in 0..5 {
+            std::thread::sleep(Duration::from_secs(1));
+            signals.extend(client.status()?.servers[0].client_p99_ms);
+        }
+        Ok(0)
+    })?;
+    let p99 = milliseconds(load.finish()?.p99(&work.span));
+    let megabytes = memory(rig.sidecar.presence.pid, "VmRSS")?;
+    println!("| {name} | {p99:.2} | {:.2} | {megabytes:.1} |", crate::trial::median(signals));
+    Ok(())
+}
+
+pub fn run() -> Result<()> {
+    let rig = Rig::start(MILLION)?;
+    call::<()>(&rig.server, "CONFIG SET maxclients 11000")?;
+    call::<()>(&rig.server, "SETRANGE large 999999 x")?;
+    rig.populate("dead", MILLION)?;
+    rig.finish_rehashing()?;
+    rig.job(&format!("{PURGE} --max-rate 10000 --detach"))?;
+    println!(
+        "| Beside a purge | client p99, ms | as the sidecar sees it | sidecar, MB |\n|---|--:|--:|--:|"
+    );
+    watch(&rig, "nothing")?;
+    let churn = || ping(&rig).map(|_| std::thread::sleep(Duration::from_millis(2)));
+    beside(churn, || watch(&rig, "a new connection every 2 ms"))?;
+    for (name, request) in [
+        ("a header of 2^31 - 1 elements", "*2147483647\r\n".into()),
+        ("a client that asks for 10 GB and never reads", "GET large\r\n".repeat(10_000)),
+    ] {
+        let mut stream = ping(&rig)?;
+        stream.write_all(request.as_bytes())?;
+        // The server itself stalls while it makes such replies.
+        call::<()>(&rig.server, "PING")?;
+        watch(&rig, name)?;
+    }
+    // The server gives those 10 GB back to the system over the next ten seconds.
+    std::thread::sleep(Duration::from_secs(15));
+    watch(&rig, "nothing")?;
+
+    let limit = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+    let connections = IDLE_CONNECTIONS.min((limit - OTHER_DESCRIPTORS) / 2);
+    let before = memory(rig.sidecar.presence.pid, "VmRSS")?;
+    let _open = (0..connections).map(|_| ping(&rig)).collect::<Result<Vec<_>>>()?;
+    let grown = memory(rig.sidecar.presence.pid, "VmRSS")? - before;
+    let each = grown * 1000.0 / connections as f64;
+    watch(&rig, &format!("{connections} idle connections, {each:.1} kB each"))
+}
+
+/// With both cores allowed, how the relay's work is spread over its threads.
+pub fn cores() -> Result<()> {
+    pin(std::process::id(), &format!("{SERVER_CORE},{CLIENT_CORE}"))?;
+    let server = pinned_server("")?;
+    let upstream = server.address();
+    let rig = Rig::in_front_of(server, &["--upstream", &upstream], 0)?;
+    let (_, requests, flags) = WORKLOADS[1];
+    measure(rig.sidecar.presence.pid, rig.proxy_port()?, requests, flags)?;
+    for (name, time) in threads(rig.sidecar.presence.pid)? {
+        if name == "relay" {
+            println!("a relay thread ran for {time:.2?}");
+        }
+    }
+    Ok(())
+}
