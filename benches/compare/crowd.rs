@@ -4,9 +4,8 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rustix::process::{Resource, getrlimit};
-use slacktide::admin::Client;
 use slacktide::units::milliseconds;
 
 use crate::proxy::{WORKLOADS, measure};
@@ -28,8 +27,7 @@ fn ping(rig: &Rig) -> Result<TcpStream> {
 
 /// Prints the other clients' p99 over some seconds, and the sidecar's own view of it.
 fn watch(rig: &Rig, name: &str) -> Result<()> {
-    let (load, client) = (rig.load(&rig.proxy())?, Client::find(rig.state_dir.path())?);
-    let (client, mut signals) = (client.context("no sidecar")?, Vec::new());
+    let (load, client, mut signals) = (rig.load(&rig.proxy())?, rig.client()?, Vec::new());
     let work = timed(|| {
         for _ in 0..5 {
             std::thread::sleep(Duration::from_secs(1));

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use slacktide::admin::Client;
 use slacktide::demo::{Load, Server, Sidecar};
 use slacktide::jobs::Report;
 use slacktide::upstream::Info;
@@ -178,6 +179,10 @@ impl Rig {
         let load = Load::gets(address, self.requests_per_second, self.live_prefix, self.live_keys)?;
         make_punctual("load")?;
         Ok(load)
+    }
+
+    pub fn client(&self) -> Result<Client> {
+        Client::find(self.state_dir.path())?.context("the sidecar is gone")
     }
 
     pub fn job(&self, words: &str) -> Result<Report> {

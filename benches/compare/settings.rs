@@ -4,9 +4,8 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rustix::process::Signal;
-use slacktide::admin::Client;
 use slacktide::demo::{await_condition, free_port};
 use slacktide::jobs::State;
 
@@ -19,7 +18,17 @@ const POLICY: &str = "[policy.dead]\nevery = '1s'\n\
 
 fn purge(rig: &Rig, name: &str) -> Result<()> {
     refill(rig)?;
-    Trial::slacktide(rig, name, PURGE).map(drop)
+    let client = rig.client()?;
+    let for_ten_seconds = || {
+        let id = rig.job(&format!("{PURGE} --detach"))?.id;
+        let report = client.report(id, Duration::from_secs(10))?;
+        if report.state == State::Running {
+            println!("stopped after 10 s, with the hold {:?}", report.hold);
+            client.control(id, "cancel")?;
+        }
+        Ok(report.changed)
+    };
+    Trial::run(rig, name, &rig.proxy(), || timed(for_ten_seconds)).map(drop)
 }
 
 fn traffic_and_targets() -> Result<()> {
@@ -38,11 +47,14 @@ fn traffic_and_targets() -> Result<()> {
         Ok(())
     };
     beside(pipeline, || Trial::slacktide(&rig, "and 50 pipelines of 500 a second", PURGE))?;
-    let client = Client::find(rig.state_dir.path())?.context("no sidecar")?;
-    for micros in [20_000, 5000, 500] {
+    let client = rig.client()?;
+    for (micros, per_second) in
+        [(5000, 40_000.0), (5000, 10_000.0), (20_000, 10_000.0), (500, 2000.0)]
+    {
+        rig.requests_per_second = per_second;
         rig.target = Some(Duration::from_micros(micros));
         client.set_target(format!("{micros}us").parse().map_err(anyhow::Error::msg)?)?;
-        purge(&rig, &format!("a target of {micros} µs"))?;
+        purge(&rig, &format!("a target of {micros} µs, {per_second} GET/s"))?;
     }
     Ok(())
 }
@@ -75,7 +87,7 @@ fn tls_then_api_and_policy() -> Result<()> {
     )?;
 
     let rig = start("", &[])?;
-    let client = Client::find(rig.state_dir.path())?.context("no sidecar")?;
+    let client = rig.client()?;
     let await_end = |id| loop {
         let report = client.report(id, Duration::from_secs(10))?;
         if report.state != State::Running {
@@ -102,6 +114,6 @@ fn tls_then_api_and_policy() -> Result<()> {
 
 pub fn run() -> Result<()> {
     heading();
-    tls_then_api_and_policy()?;
-    traffic_and_targets()
+    traffic_and_targets()?;
+    tls_then_api_and_policy()
 }

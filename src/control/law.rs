@@ -266,6 +266,8 @@ impl Law {
         self.credit = (savings + count * earning - late).max(-most_debt);
         if self.excuses > 0 && self.late_windows < SUSTAINED {
             self.credit = self.credit.max(0.0);
+            // The old table goes back to the system at once, and leaves no aftermath.
+            self.reclaim.overlook();
         }
         self.reclaim.observe(count, late, length);
         if self.credit >= most_credit / 2.0 {

@@ -8,16 +8,22 @@ use std::time::{Duration, Instant};
 
 /// How long the allocator takes to give pages back.
 const DECAY: Duration = Duration::from_secs(10);
-/// Bytes a second for each millisecond of slice. The allocator works in ten runs a second, at about
-/// 0.3 ms a megabyte, so that at this rate a run is about as long as the target allows.
-const FIRST_RATE: f64 = 80e6;
+/// Bytes a second for each millisecond of slice. The allocator works in ten runs a second, at 0.3 to
+/// 0.7 ms a megabyte, so that at this rate a run is about as long as the target allows.
+const FIRST_RATE: f64 = 50e6;
 /// This long's worth of the rate may be freed at once. The share falls from half of it on.
 const BURST: Duration = Duration::from_secs(5);
 const STEER_EVERY: Duration = Duration::from_secs(1);
-/// The rate rises below the first of these late rates, and falls above the second.
-const CALM: f64 = 0.004;
+/// A second is troubled above this late rate, if that is also this much more than is usual.
 const TROUBLED: f64 = 0.007;
-const MOST_GAIN: f64 = 1000.0;
+const ADDED: f64 = 0.002;
+/// Fewer troubled seconds in a row are taken for noise.
+const TROUBLED_IN_A_ROW: u32 = 3;
+/// How long the rate rises only slowly after a cut.
+const WARY_FOR: Duration = Duration::from_secs(30);
+/// The server's figures, and our looks at them, are each up to a tenth of a second old.
+const FIGURES_LAG: Duration = Duration::from_millis(400);
+const GAINS: (f64, f64) = (0.4, 1000.0);
 
 #[derive(Debug, Default, Clone, Copy)]
 struct Lateness {
@@ -35,7 +41,9 @@ pub(super) struct Reclaim {
     aftermath: Duration,
     /// The logarithm of what the first rate is multiplied by.
     gain: f64,
-    has_been_cut: bool,
+    troubled_seconds: u32,
+    wary: Duration,
+    overlooking: Duration,
     lately: Lateness,
     /// Over the last half minute or so that had no aftermath.
     anyway: Lateness,
@@ -56,11 +64,16 @@ impl Lateness {
 impl Reclaim {
     pub(super) fn note_pages(&mut self, bytes: u64, longest_slice: Duration, now: Instant) {
         let Some((before, then)) = self.pages.replace((bytes, now)) else { return };
-        if now - then < DECAY {
+        if now - then < DECAY && self.overlooking.is_zero() {
             let rate = FIRST_RATE * longest_slice.as_secs_f64() * 1e3 * self.gain.exp();
             let ahead = self.ahead.as_secs_f64() + (before as f64 - bytes as f64) / rate;
             self.ahead = Duration::from_secs_f64(ahead.clamp(0.0, DECAY.as_secs_f64()));
         }
+    }
+
+    /// What is freed just now does not count.
+    pub(super) fn overlook(&mut self) {
+        self.overlooking = FIGURES_LAG;
     }
 
     /// Takes in a window of `length`, in which `late` of `requests` were over the target.
@@ -68,6 +81,8 @@ impl Reclaim {
         self.ahead = self.ahead.saturating_sub(length);
         self.aftermath =
             if self.share() < 1.0 { DECAY } else { self.aftermath.saturating_sub(length) };
+        self.wary = self.wary.saturating_sub(length);
+        self.overlooking = self.overlooking.saturating_sub(length);
         self.lately.fade_into(1.0, Lateness { requests, late });
         self.since_steering += length;
         if self.since_steering >= STEER_EVERY {
@@ -76,7 +91,7 @@ impl Reclaim {
             if self.aftermath.is_zero() {
                 self.anyway.fade_into(0.97, lately);
             } else {
-                self.steer(lately.rate() - self.anyway.rate());
+                self.steer(lately.rate() > TROUBLED.max(self.anyway.rate() + ADDED));
             }
         }
     }
@@ -86,16 +101,16 @@ impl Reclaim {
         (2.0 - 2.0 * self.ahead.div_duration_f64(BURST)).clamp(0.0, 1.0)
     }
 
-    fn steer(&mut self, added_late_rate: f64) {
-        if added_late_rate > TROUBLED {
-            // At the first rate, it is more likely someone else's lateness.
-            self.has_been_cut |= self.gain > 0.0;
-            self.gain -= 0.1;
-        } else if added_late_rate < CALM && self.share() < 1.0 {
+    fn steer(&mut self, is_troubled: bool) {
+        self.troubled_seconds = if is_troubled { self.troubled_seconds + 1 } else { 0 };
+        if self.troubled_seconds >= TROUBLED_IN_A_ROW {
+            self.gain -= 0.15;
+            self.wary = WARY_FOR;
+        } else if !is_troubled && self.share() < 1.0 {
             // The effect of a rise shows only seconds later, so a known edge is neared slowly.
-            self.gain += if self.has_been_cut { 0.02 } else { 0.1 };
+            self.gain += if self.wary.is_zero() { 0.2 } else { 0.01 };
         }
-        self.gain = self.gain.clamp(0.0, MOST_GAIN.ln());
+        self.gain = self.gain.clamp(GAINS.0.ln(), GAINS.1.ln());
     }
 }
 
@@ -130,7 +145,7 @@ mod tests {
     #[test]
     fn the_rate_settles_under_what_clients_can_bear() {
         let settled = rate(&freed(60e6, 1.0, 300)[600..]);
-        assert!((30e6..60e6).contains(&settled), "{settled}");
+        assert!((20e6..60e6).contains(&settled), "{settled}");
     }
 
     #[test]
@@ -142,7 +157,7 @@ mod tests {
 
     #[test]
     fn lateness_that_never_ends_does_not_starve_the_job() {
-        assert!(rate(&freed(0.0, 0.0, 120)[600..]) > 30e6);
+        assert!(rate(&freed(0.0, 0.0, 120)[600..]) > 7e6);
     }
 
     #[test]
