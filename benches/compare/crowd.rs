@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rustix::process::{Resource, getrlimit};
+use slacktide::demo::await_condition;
 use slacktide::units::milliseconds;
 
 use crate::proxy::{WORKLOADS, measure};
@@ -16,7 +17,7 @@ use crate::rig::{
 use crate::trial::timed;
 
 const IDLE_CONNECTIONS: u64 = 10_000;
-const OTHER_DESCRIPTORS: u64 = 60;
+const OTHER_DESCRIPTORS: u64 = 100;
 
 fn ping(rig: &Rig) -> Result<TcpStream> {
     let mut stream = TcpStream::connect(rig.proxy())?;
@@ -54,16 +55,15 @@ pub fn run() -> Result<()> {
     watch(&rig, "nothing")?;
     let churn = || ping(&rig).map(|_| std::thread::sleep(Duration::from_millis(2)));
     beside(churn, || watch(&rig, "a new connection every 2 ms"))?;
-    for (name, request) in [
-        ("a header of 2^31 - 1 elements", "*2147483647\r\n".into()),
-        ("a client that asks for 10 GB and never reads", "GET large\r\n".repeat(10_000)),
-    ] {
-        let mut stream = ping(&rig)?;
-        stream.write_all(request.as_bytes())?;
-        // The server itself stalls while it makes such replies.
-        call::<()>(&rig.server, "PING")?;
-        watch(&rig, name)?;
-    }
+    let mut stream = ping(&rig)?;
+    stream.write_all(b"*2147483647\r\n")?;
+    watch(&rig, "a header of 2^31 - 1 elements")?;
+    stream = ping(&rig)?;
+    stream.write_all(("GET large\r\n".repeat(10_000) + "SET asked 1\r\n").as_bytes())?;
+    // The server stalls while it makes these replies, as it does with no proxy.
+    await_condition("the replies", || call::<Option<u8>>(&rig.server, "GET asked"))?;
+    watch(&rig, "a client that has asked for 10 GB and never reads")?;
+    drop(stream);
     // The server gives those 10 GB back to the system over the next ten seconds.
     std::thread::sleep(Duration::from_secs(15));
     watch(&rig, "nothing")?;

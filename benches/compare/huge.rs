@@ -76,9 +76,10 @@ pub fn run() -> Result<()> {
     rig.dead_prefix = PREFIX;
     rig.populate(PREFIX, keys)?;
     heading();
-    let usual = python_trial(&rig, "pipeline_del", 5000, MINUTE)?;
+    let length = MINUTE.mul_f64((keys as f64 / 120e6).max(0.2));
+    let usual = python_trial(&rig, "pipeline_del", 5000, length)?;
     rig.populate(PREFIX, keys)?;
-    Trial::no_job(&rig, MINUTE)?;
+    Trial::no_job(&rig, length)?;
     let purge = format!("purge --prefix {PREFIX} --execute");
     let (ours, moments) = traced(&rig, || Trial::slacktide(&rig, "slacktide", &purge))?;
     ensure!(ours.work.keys == keys && rig.size()? == MILLION, "the wrong keys were deleted");

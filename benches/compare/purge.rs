@@ -81,10 +81,10 @@ pub fn awkward_inputs() -> Result<()> {
     let rig = Rig::start(MILLION)?;
     heading();
     for_each(&rig.server, 60, "redis.call('HSET', 'model', i, string.rep('x', 1000))")?;
-    for_each(&rig.server, 60_000, "redis.call('COPY', 'model', 'dead:' .. i)")?;
+    for_each(&rig.server, 20_000, "redis.call('COPY', 'model', 'dead:' .. i)")?;
     rig.finish_rehashing()?;
-    Trial::no_job(&rig, Duration::from_secs(30))?;
-    Trial::slacktide(&rig, "60,000 hashes of 60 x 1 kB", PURGE)?;
+    Trial::no_job(&rig, Duration::from_secs(20))?;
+    Trial::slacktide(&rig, "20,000 hashes of 60 x 1 kB", PURGE)?;
     rig.populate("dead", 4 * MILLION)?;
     rig.finish_rehashing()?;
     for _ in 0..2 {
