@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::baseline::Baseline;
 use super::reclaim::Reclaim;
+use super::window::Lateness;
 use super::{Hold, Latencies, Window};
 use crate::units::{Span, milliseconds, serde_as_text};
 
@@ -29,6 +30,10 @@ const SLICE_CEILING: Duration = Duration::from_millis(10);
 const LOWEST_LEVEL: f64 = 0.12;
 const FIRST_LEVEL: f64 = 0.4;
 const FULL_SHARE: f64 = 0.4;
+/// A slice turns a lesser stall into a late request. So as the late rate nears `CROWDED`, the highest
+/// level falls to `CROWDED_LEVEL`.
+const CROWDED: f64 = 0.004;
+const CROWDED_LEVEL: f64 = 0.68;
 const LOWEST_SHARE: f64 = 0.02;
 /// Late requests earned per request: part of the 1% that a p99 allows, plus those that come anyway.
 const OWN_LATE_RATE: f64 = 0.006;
@@ -120,6 +125,8 @@ pub struct Law {
     /// In late requests.
     credit: f64,
     late_windows: u32,
+    /// Over about the last `SAVINGS`.
+    lately: Lateness,
     samples_per_second: f64,
     rest: Duration,
     started: Instant,
@@ -139,6 +146,7 @@ impl Law {
             max_share: 1.0,
             credit: f64::INFINITY,
             late_windows: 0,
+            lately: Lateness::default(),
             samples_per_second: 0.0,
             rest: SHORTEST_REST,
             started: now,
@@ -269,7 +277,9 @@ impl Law {
             // The old table goes back to the system at once, and leaves no aftermath.
             self.reclaim.overlook();
         }
-        self.reclaim.observe(count, late, length);
+        let window = Lateness { requests: count, late };
+        self.lately.fade_into((-length.div_duration_f64(SAVINGS)).exp(), window);
+        self.reclaim.observe(window, length);
         if self.credit >= most_credit / 2.0 {
             self.rest = SHORTEST_REST;
         }
@@ -298,6 +308,7 @@ impl Law {
             let spare = 1.0 - p99.div_duration_f64(aim);
             1.0 + (spare * 0.4).clamp(-0.05, 0.3)
         };
-        self.level = (self.level * factor).clamp(LOWEST_LEVEL, 1.0);
+        let highest = 1.0 - (1.0 - CROWDED_LEVEL) * (self.lately.rate() / CROWDED).min(1.0);
+        self.level = (self.level * factor).clamp(LOWEST_LEVEL, highest);
     }
 }

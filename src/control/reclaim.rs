@@ -6,6 +6,8 @@
 
 use std::time::{Duration, Instant};
 
+use super::window::Lateness;
+
 /// How long the allocator takes to give pages back.
 const DECAY: Duration = Duration::from_secs(10);
 /// Bytes a second for each millisecond of slice. The allocator works in ten runs a second, at 0.3 to
@@ -24,12 +26,6 @@ const WARY_FOR: Duration = Duration::from_secs(30);
 /// The server's figures, and our looks at them, are each up to a tenth of a second old.
 const FIGURES_LAG: Duration = Duration::from_millis(400);
 const GAINS: (f64, f64) = (0.4, 1000.0);
-
-#[derive(Debug, Default, Clone, Copy)]
-struct Lateness {
-    requests: f64,
-    late: f64,
-}
 
 #[derive(Debug, Default)]
 pub(super) struct Reclaim {
@@ -50,17 +46,6 @@ pub(super) struct Reclaim {
     since_steering: Duration,
 }
 
-impl Lateness {
-    fn rate(self) -> f64 {
-        self.late / self.requests.max(1.0)
-    }
-
-    fn fade_into(&mut self, kept: f64, newer: Self) {
-        self.requests = self.requests * kept + newer.requests;
-        self.late = self.late * kept + newer.late;
-    }
-}
-
 impl Reclaim {
     pub(super) fn note_pages(&mut self, bytes: u64, longest_slice: Duration, now: Instant) {
         let Some((before, then)) = self.pages.replace((bytes, now)) else { return };
@@ -76,14 +61,13 @@ impl Reclaim {
         self.overlooking = FIGURES_LAG;
     }
 
-    /// Takes in a window of `length`, in which `late` of `requests` were over the target.
-    pub(super) fn observe(&mut self, requests: f64, late: f64, length: Duration) {
+    pub(super) fn observe(&mut self, window: Lateness, length: Duration) {
         self.ahead = self.ahead.saturating_sub(length);
         self.aftermath =
             if self.share() < 1.0 { DECAY } else { self.aftermath.saturating_sub(length) };
         self.wary = self.wary.saturating_sub(length);
         self.overlooking = self.overlooking.saturating_sub(length);
-        self.lately.fade_into(1.0, Lateness { requests, late });
+        self.lately.fade_into(1.0, window);
         self.since_steering += length;
         if self.since_steering >= STEER_EVERY {
             self.since_steering = Duration::ZERO;
@@ -125,14 +109,15 @@ mod tests {
     /// late anyway, and 20 more while the last ten seconds have freed over `bearable` a second.
     fn freed(bearable: f64, noise: f64, seconds: usize) -> Vec<f64> {
         let (mut reclaim, mut now) = (Reclaim::default(), Instant::now());
-        reclaim.observe(10_000.0, 10.0 * noise, STEER_EVERY);
+        reclaim.observe(Lateness { requests: 1000.0, late: noise }, STEER_EVERY);
         let (mut pages, mut freed) = (1e15, Vec::new());
         for _ in 0..10 * seconds {
             reclaim.note_pages(pages as u64, SLICE, now);
             freed.push(1e8 * reclaim.share());
             pages -= freed[freed.len() - 1];
             let is_late = rate(&freed[freed.len().saturating_sub(100)..]) > bearable;
-            reclaim.observe(1000.0, noise + if is_late { 20.0 } else { 0.0 }, TICK);
+            let late = noise + if is_late { 20.0 } else { 0.0 };
+            reclaim.observe(Lateness { requests: 1000.0, late }, TICK);
             now += TICK;
         }
         freed

@@ -201,6 +201,15 @@ fn noisy_tails_that_are_not_ours_do_not_starve_the_job() {
 }
 
 #[test]
+fn where_some_requests_are_late_anyway_slices_leave_more_room() {
+    let noisy = World { stalls_per_second: 4.0, stall_micros: 2000.0, ..CALM };
+    let usual_wait = |seed, world| simulate(seed, "1ms", &[world; 6])[5].clients.quantile(0.9);
+    for seed in SEEDS {
+        assert!(usual_wait(seed, noisy) < usual_wait(seed, CALM).mul_f64(0.9));
+    }
+}
+
+#[test]
 fn a_cut_never_deepens_the_pipeline() {
     let (mut now, mut depths) = (Instant::now(), Vec::new());
     let mut law = Law::new("3ms".parse().unwrap(), now);
