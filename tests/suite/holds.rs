@@ -133,3 +133,13 @@ fn a_rehash_is_helped_to_its_end_where_clients_are_late() {
     assert_eq!(lookups() > 0, needs_help);
     assert_eq!(stack.server.info("stats").number("keyspace_misses"), Some(0));
 }
+
+#[test]
+fn freeing_memory_faster_than_it_can_be_given_back_holds_the_job() {
+    let stack = Stack::over(server(""), "--target auto");
+    stack.server.for_each(400, "redis.call('SETRANGE', 'dead:' .. i, 1000000, 'x')");
+    stack.job("purge --prefix dead: --execute --max-rate 200 --detach");
+    stack.await_hold(1, "reclaiming");
+    stack.run(&format!("target {LAX}")).exits(0);
+    assert_eq!(stack.job("watch 1")["changed"], 400);
+}
