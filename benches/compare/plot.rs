@@ -15,6 +15,7 @@ const PEER: RGBColor = RGBColor(192, 51, 43);
 const OURS: RGBColor = RGBColor(11, 133, 112);
 const OUR_NAME: &str = "slacktide --target 1ms";
 const TIME_AXIS: &str = "seconds to delete 1M of 2M keys, under 10,000 GET/s";
+const TICKS: [f64; 9] = [0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0];
 const FONT: (&str, u32) = ("sans-serif", 16);
 
 /// Total time against client p99: a point for each fixed COUNT, and slacktide's.
@@ -31,10 +32,13 @@ pub fn by_count(loops: &[(u64, Trial)], ours: &Trial) -> Result<()> {
         .margin(12)
         .x_label_area_size(40)
         .y_label_area_size(56)
-        .build_cartesian_2d(across.log_scale(), up.log_scale())?;
+        .build_cartesian_2d(
+            across.log_scale().with_key_points(TICKS.into()),
+            up.log_scale().with_key_points(TICKS.into()),
+        )?;
     let mut mesh = chart.configure_mesh();
     mesh.x_desc(TIME_AXIS).y_desc("client p99, ms").label_style(FONT);
-    mesh.light_line_style(BLACK.mix(0.04)).bold_line_style(BLACK.mix(0.12)).draw()?;
+    mesh.bold_line_style(BLACK.mix(0.08)).draw()?;
     chart.draw_series(DashedLineSeries::new(target, 5, 5, BLACK.mix(0.5).into()))?;
     chart.draw_series(LineSeries::new(points, PEER.mix(0.5)))?;
     let dot = |trial: &Trial, name: String, offset, colour: RGBColor| {
@@ -44,7 +48,7 @@ pub fn by_count(loops: &[(u64, Trial)], ours: &Trial) -> Result<()> {
     };
     let counted =
         loops.iter().map(|(count, trial)| dot(trial, format!("COUNT {count}"), (8, -12), PEER));
-    chart.draw_series(counted.chain([dot(ours, "slacktide".into(), (-66, 6), OURS)]))?;
+    chart.draw_series(counted.chain([dot(ours, "slacktide".into(), (-70, -6), OURS)]))?;
     Ok(page.present()?)
 }
 
