@@ -41,7 +41,8 @@ fn each_protocol_feature_gives_the_same_bytes() {
         "SUBSCRIBE a b\nPING\nGET x\nUNSUBSCRIBE a\nRESET\nGET x\nQUIT\n",
         "HELLO 3\nCLIENT TRACKING ON\nGET k\nSET k 1\nGET k\nQUIT\n",
         "AUTH nobody\nNOSUCH command\nJSON.NOSUCH a $\nQUIT\n",
-        "PING\n*1\r\n$x\r\n",
+        // Not a bad bulk length, which Redis 8 never answers if it comes in a later read.
+        "PING\n*x\r\n",
         "*2147483648\r\n",
     ] {
         assert_same_replies(&stack, stream.as_bytes(), 1);
