@@ -10,7 +10,7 @@ use slacktide::demo::await_condition;
 use slacktide::units::milliseconds;
 
 use crate::proxy::{WORKLOADS, measure};
-use crate::purge::PURGE;
+use crate::purge::{PURGE, refill};
 use crate::rig::{
     CLIENT_CORE, MILLION, Rig, SERVER_CORE, beside, call, memory, pin, pinned_server, threads,
 };
@@ -46,8 +46,7 @@ pub fn run() -> Result<()> {
     let rig = Rig::start(MILLION)?;
     call::<()>(&rig.server, "CONFIG SET maxclients 11000")?;
     call::<()>(&rig.server, "SETRANGE large 999999 x")?;
-    rig.populate("dead", MILLION)?;
-    rig.finish_rehashing()?;
+    refill(&rig)?;
     rig.job(&format!("{PURGE} --max-rate 10000 --detach"))?;
     println!(
         "| Beside a purge | client p99, ms | as the sidecar sees it | sidecar, MB |\n|---|--:|--:|--:|"

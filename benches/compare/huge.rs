@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use slacktide::units::{count, milliseconds};
 
 use crate::peers::python_trial;
-use crate::rig::{MILLION, Rig, TARGET, beside, memory};
+use crate::rig::{MILLION, Rig, beside, memory};
 use crate::trial::{Trial, heading, print_ratio};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -39,11 +39,10 @@ fn traced<T>(rig: &Rig, work: impl FnOnce() -> Result<T>) -> Result<(T, Vec<Mome
 }
 
 fn print_stretch(trial: &Trial, name: &str, span: &Range<Instant>, sidecar_megabytes: f64) {
-    let (seconds, all) = (trial.samples.p99_by(SECOND, span), trial.samples.within(span));
+    let all = trial.samples.within(span);
     println!(
-        "| {name} | {} of {} | {:.2} | {:.0} | {sidecar_megabytes:.1} |",
-        seconds.iter().filter(|p99| **p99 > TARGET).count(),
-        seconds.len(),
+        "| {name} | {} | {:.2} | {:.0} | {sidecar_megabytes:.1} |",
+        trial.seconds_over(span),
         milliseconds(all.quantile(0.99)),
         milliseconds(all.quantile(1.0)),
     );

@@ -99,15 +99,13 @@ impl Trial {
         self.samples.p99(&self.work.span)
     }
 
+    /// As "3 of 10".
+    pub fn seconds_over(&self, span: &Range<Instant>) -> String {
+        let seconds = self.samples.p99_by(SECOND, span);
+        format!("{} of {}", seconds.iter().filter(|p99| **p99 > self.target).count(), seconds.len())
+    }
+
     fn print(&self) {
-        let over = |span| {
-            let seconds = self.samples.p99_by(SECOND, span);
-            format!(
-                "{} of {}",
-                seconds.iter().filter(|p99| **p99 > self.target).count(),
-                seconds.len()
-            )
-        };
         println!(
             "| {} | {} | {:.2} | {:.2} | {:.2} | {} | {} | {:.0}% | {} |",
             self.name,
@@ -115,8 +113,8 @@ impl Trial {
             self.seconds(),
             milliseconds(self.p99()),
             milliseconds(self.samples.p99(&self.quiet)),
-            over(&self.work.span),
-            over(&self.quiet),
+            self.seconds_over(&self.work.span),
+            self.seconds_over(&self.quiet),
             100.0 * self.busy.as_secs_f64() / self.seconds(),
             self.repeats,
         );

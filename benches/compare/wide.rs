@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::peers::{PEER_TIME, python_trial};
 use crate::purge::PURGE;
-use crate::rig::{MILLION, Rig, TARGET, call, for_each};
+use crate::rig::{MILLION, Rig, TARGET, for_each};
 use crate::trial::{Trial, heading, timed};
 
 /// A name, how many keys, the Lua that makes key `i`, and a COUNT that suits the redis-py loop.
@@ -50,6 +50,6 @@ pub fn run() -> Result<()> {
     heading();
     SHAPES.into_iter().try_for_each(features)?;
     let rig = Rig::start(MILLION)?;
-    call::<()>(&rig.server, "DEBUG POPULATE 10000000 dead")?;
+    rig.populate("dead", 10 * MILLION)?;
     Trial::slacktide(&rig, "10M keys: purge", PURGE).map(drop)
 }

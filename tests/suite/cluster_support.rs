@@ -15,6 +15,10 @@ pub fn id(node: &Server) -> String {
     node.call("CLUSTER MYID")
 }
 
+pub fn is_primary(node: &Server) -> bool {
+    node.info("replication").is("role", "master")
+}
+
 impl Cluster {
     /// Three primaries with a third of the slots each.
     pub fn new() -> Self {
@@ -112,11 +116,7 @@ impl Cluster {
     }
 
     pub fn size(&self) -> u64 {
-        self.nodes
-            .iter()
-            .filter(|node| node.info("replication").is("role", "master"))
-            .map(Ask::size)
-            .sum()
+        self.nodes.iter().filter(|node| is_primary(node)).map(Ask::size).sum()
     }
 
     pub fn begin_move(&self, slot: u16, from: usize, to: usize) {

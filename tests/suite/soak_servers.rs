@@ -5,7 +5,7 @@ use redis::cluster::{ClusterClient, cluster_pipe};
 use slacktide::demo::Server;
 use slacktide::upstream::Slots;
 
-use crate::cluster_support::{Cluster, id};
+use crate::cluster_support::{Cluster, id, is_primary};
 use crate::support::{Ask, await_in_sync, eventually, server, try_call};
 
 /// A killed process loses nothing that it has answered.
@@ -13,10 +13,6 @@ const DURABLE: &str = "appendonly yes\nappendfsync no";
 const SLOTS_PER_RESHARD: usize = 20;
 
 pub struct Servers(Cluster);
-
-fn is_primary(node: &Server) -> bool {
-    node.info("replication").is("role", "master")
-}
 
 impl Servers {
     pub fn standalone() -> Self {

@@ -17,9 +17,9 @@ use crate::upstream::{Fault, Slots, pack};
 
 /// With a copy's two arguments, under the 3,999 of ElastiCache Serverless. Alone, they can be more.
 const LARGEST_COMPARING_BATCH: usize = 1300;
-const LARGEST_BATCH: usize = 3900;
+pub(in crate::jobs) const LARGEST_BATCH: usize = 3900;
 /// Bounds what one batch adds to a replica's buffer, and the stall when values suddenly grow.
-const LARGEST_BATCH_BYTES: usize = 128 << 10;
+pub(in crate::jobs) const LARGEST_BATCH_BYTES: usize = 128 << 10;
 const SHARED_CLOCK: &str = "its value is a small integer, which shares one idle clock with others; --trust-idle goes on regardless";
 const GIANT: &str = "it is too large to copy without a stall; --backup-max-size raises the limit";
 const TOO_OLD: &str = "this server cannot read the backup's values: they come from a newer server, or from another kind";

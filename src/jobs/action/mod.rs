@@ -9,6 +9,7 @@ mod rehearse;
 mod script;
 
 pub(super) use back_up::BackUp;
+pub(super) use batch::{LARGEST_BATCH, LARGEST_BATCH_BYTES};
 pub(super) use change::Change;
 pub(super) use idle::IdleTrust;
 pub(super) use inspect::Inspect;

@@ -10,14 +10,13 @@ use std::time::{Duration, Instant};
 use redis::Value;
 
 use crate::control::Sizer;
+use crate::jobs::action::{LARGEST_BATCH, LARGEST_BATCH_BYTES};
 use crate::jobs::interrupt::Interrupt;
 use crate::jobs::wire::Wire;
 use crate::keys::Key;
 use crate::upstream::{Fault, Info, Link, pack};
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
-const MOST_LOOKUPS: usize = 3900;
-const MOST_BYTES: usize = 128 << 10;
 /// A smaller table is done within a few stalls.
 const FEWEST_BUCKETS: u64 = 1 << 17;
 /// A table's name in MEMORY STATS and in INFO, and the bytes that each entry adds to its overhead.
@@ -68,7 +67,7 @@ pub(super) fn push_through(mut wire: Wire, db: u32, buckets: u64) -> Result<(), 
 }
 
 fn look_up(wire: &mut Wire, key: &[u8], db: u32, mut left: u64) -> Result<(), Interrupt> {
-    let mut sizer = Sizer::up_to((MOST_BYTES / key.len().max(1)).clamp(1, MOST_LOOKUPS));
+    let mut sizer = Sizer::up_to((LARGEST_BATCH_BYTES / key.len().max(1)).clamp(1, LARGEST_BATCH));
     let (mut packed, mut looked) = (Vec::new(), Instant::now());
     while left > 0 {
         let lookups = wire.fit(&sizer);
