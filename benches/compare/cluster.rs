@@ -12,8 +12,11 @@ use crate::purge::PURGE;
 use crate::rig::{MILLION, Rig, call, make_punctual, pinned_server};
 use crate::trial::{Trial, heading, median, print_ratio, timed};
 
+/// Each shard's first and last slot.
+const SHARDS: [(u16, u16); 3] = [(0, 5461), (5462, 10_922), (10_923, 16_383)];
+
 fn shard_of(key: &str) -> usize {
-    usize::from(Slots::of_key(key.as_bytes())) * 3 / usize::from(Slots::TOTAL)
+    SHARDS.partition_point(|(_, last)| *last < Slots::of_key(key.as_bytes()))
 }
 
 fn fill(nodes: &[&Server], prefix: &str, count: u64) -> Result<()> {
@@ -42,8 +45,8 @@ fn rates(nodes: &[&Server], time: Duration) -> Result<Vec<f64>> {
 pub fn run() -> Result<()> {
     let mut others =
         (0..3).map(|_| pinned_server("cluster-enabled yes")).collect::<Result<Vec<_>>>()?;
-    for (node, slots) in others.iter().zip(["0 5461", "5462 10922", "10923 16383"]) {
-        call::<()>(node, &format!("CLUSTER ADDSLOTSRANGE {slots}"))?;
+    for (node, (first, last)) in others.iter().zip(SHARDS) {
+        call::<()>(node, &format!("CLUSTER ADDSLOTSRANGE {first} {last}"))?;
         call::<()>(node, &format!("CLUSTER MEET 127.0.0.1 {}", others[0].port))?;
     }
     for node in &others {

@@ -15,6 +15,7 @@ mod rig;
 mod sample;
 mod settings;
 #[path = "../../tests/stand_ins/mod.rs"]
+#[expect(dead_code, reason = "the tests use more of them")]
 mod stand_ins;
 mod surge;
 mod trial;

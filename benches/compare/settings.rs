@@ -24,7 +24,7 @@ fn purge(rig: &Rig, name: &str) -> Result<()> {
         let report = client.report(id, Duration::from_secs(10))?;
         if report.state == State::Running {
             println!("stopped after 10 s, with the hold {:?}", report.hold);
-            client.control(id, "cancel")?;
+            client.control(id, slacktide::admin::Verb::Cancel)?;
         }
         Ok(report.changed)
     };

@@ -168,9 +168,9 @@ async fn job(State(api): Shared, Path(id): Path<JobId>, Query(wait): Query<Wait>
         .await
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Verb {
+pub enum Verb {
     Pause,
     Resume,
     Cancel,

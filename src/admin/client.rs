@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use ureq::http::{Method, Request, StatusCode};
 
-use super::api::{ErrorBody, NewTarget};
+use super::api::{ErrorBody, NewTarget, Verb};
 use super::{Presence, Status};
 use crate::control::Target;
 use crate::jobs::{JobError, JobId, Report, Spec};
@@ -75,9 +75,9 @@ impl Client {
         )
     }
 
-    /// `verb` is pause, resume or cancel.
-    pub fn control(&self, id: JobId, verb: &str) -> Result<Report, CallError> {
-        self.call(Method::POST, &format!("jobs/{id}/{verb}"), None::<()>, TIMEOUT)
+    pub fn control(&self, id: JobId, verb: Verb) -> Result<Report, CallError> {
+        let route = format!("jobs/{id}/{verb:?}").to_lowercase();
+        self.call(Method::POST, &route, None::<()>, TIMEOUT)
     }
 
     fn call<T: DeserializeOwned>(

@@ -9,7 +9,7 @@ mod presence;
 mod status;
 mod view;
 
-pub use api::{Api, router};
+pub use api::{Api, Verb, router};
 pub use client::{CallError, Client};
 pub use presence::Presence;
 pub use status::Status;

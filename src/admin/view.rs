@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::Api;
-use crate::jobs::{Report, plainly};
+use crate::jobs::Report;
 use crate::upstream::{Endpoint, Second};
 
 const SECONDS: usize = 180;
@@ -66,6 +66,6 @@ fn remarks(report: &Report) -> Vec<String> {
     if holds.is_empty() {
         holds.extend(report.hold.iter().map(|hold| format!("Holding: {hold}")));
     }
-    let used = report.live_use.iter().filter(|seen| seen.uses > 0).map(plainly);
+    let used = report.live_use.iter().filter(|seen| seen.uses > 0).map(ToString::to_string);
     holds.into_iter().chain(used).chain(report.error.clone()).collect()
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 
-use super::failure::Outcome;
-use crate::admin::{CallError, Client, Presence};
-use crate::config::Config;
+use super::failure::{Failure, Outcome};
+use crate::admin::{CallError, Client, Presence, Verb};
+use crate::config::{Config, Flags};
 use crate::control::Target;
 use crate::jobs::{Host, JobId, Manager, Report, Stop, Store};
 use crate::upstream::{Access, Deployment, Dialer};
@@ -17,6 +17,10 @@ pub(super) enum Backend {
     Sidecar(Box<Client>, Store),
     Own(Arc<Manager>),
     Files(Store),
+}
+
+pub(super) fn load(flags: &Flags) -> Outcome<Config> {
+    Config::load(flags).map_err(|error| Failure::Usage(format!("{error:#}")))
 }
 
 pub(super) fn sidecar(config: &Config) -> Outcome<Client> {
@@ -76,7 +80,8 @@ impl Backend {
     pub(super) fn stop(&self, id: JobId, stop: Stop) -> Outcome<Report> {
         Ok(match self {
             Self::Sidecar(client, store) => {
-                match client.control(id, if stop == Stop::Cancel { "cancel" } else { "pause" }) {
+                let verb = if stop == Stop::Cancel { Verb::Cancel } else { Verb::Pause };
+                match client.control(id, verb) {
                     Err(CallError::Unreachable(_)) => store.stop(id, stop)?,
                     answer => answer?,
                 }

@@ -5,18 +5,14 @@ use std::process::ExitCode;
 use clap::CommandFactory;
 
 use super::arguments::{Arguments, ChangeFlags, Command, JobFlags, OneJob, Typed};
-use super::backend::{Backend, sidecar};
+use super::backend::{Backend, load, sidecar};
 use super::failure::{Failure, Outcome};
 use super::job_commands::JobContext;
 use super::{demo, output, status};
-use crate::config::{Config, Flags, PlaceFlags};
+use crate::config::{Flags, PlaceFlags};
 use crate::jobs::{Spec, Stop, Task};
 use crate::sidecar::{self, Start};
 use crate::upstream::{Dialer, server_config};
-
-pub(super) fn load(flags: &Flags) -> Outcome<Config> {
-    Config::load(flags).map_err(|error| Failure::Usage(format!("{error:#}")))
-}
 
 pub(super) fn run(Arguments { command, place }: Arguments, typed: Typed) -> Outcome {
     let flags = Flags { place, ..Flags::default() };

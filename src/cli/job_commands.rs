@@ -1,7 +1,7 @@
 //! The commands that start, follow and stop a job.
 
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,15 +11,14 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tempfile::NamedTempFile;
 
 use super::arguments::{AttachFlags, Json, Typed};
-use super::backend::{Backend, own_manager};
-use super::commands::load;
+use super::backend::{Backend, load, own_manager};
 use super::failure::{Failure, Outcome};
 use super::follow::{Interruption, follow};
-use super::summary::{Hints, summary};
-use crate::admin::Client;
-use crate::config::{Config, Flags, PASSWORD_VARIABLE};
-use crate::jobs::{JobId, Manager, Report, Runner, Spec, State, Stop, Store, path_word};
-use crate::keys::Name;
+use super::hints::Hints;
+use super::summary::summary;
+use crate::admin::{Client, Verb};
+use crate::config::{Config, Flags, PASSWORD_VARIABLE, UpstreamFlags};
+use crate::jobs::{JobId, Manager, Report, Runner, Spec, State, Stop, Store};
 use crate::upstream::Access;
 
 pub(super) struct JobContext {
@@ -28,28 +27,20 @@ pub(super) struct JobContext {
     typed: Typed,
     format: Json,
     detach: bool,
+    hints: Hints,
 }
 
 impl JobContext {
     pub(super) fn new(flags: Flags, attach: AttachFlags, typed: Typed) -> Outcome<Self> {
         let flags = Flags { upstream: attach.upstream, ..flags };
-        Ok(Self {
-            config: load(&flags)?,
-            flags,
-            typed,
-            format: attach.format,
-            detach: attach.detach,
-        })
+        let config = load(&flags)?;
+        let hints = Hints::new(&flags, &config, typed);
+        Ok(Self { flags, config, typed, format: attach.format, detach: attach.detach, hints })
     }
 
     pub(super) fn observer(flags: &Flags, format: Json) -> Outcome<Self> {
-        Ok(Self {
-            config: load(flags)?,
-            flags: flags.clone(),
-            typed: Typed::default(),
-            format,
-            detach: false,
-        })
+        let attach = AttachFlags { detach: false, format, upstream: UpstreamFlags::default() };
+        Self::new(flags.clone(), attach, Typed::default())
     }
 
     /// The sidecar, unless `--upstream` was typed, or a variable or the file names another server.
@@ -72,9 +63,9 @@ impl JobContext {
         Ok(client)
     }
 
-    pub(super) fn submit(&self, mut spec: Spec) -> Outcome {
+    pub(super) fn submit(mut self, mut spec: Spec) -> Outcome {
         spec.complete_and_check().map_err(Failure::Usage)?;
-        let hints = self.hints(Some(&spec));
+        self.hints.command = Some(spec.command());
         let client = self.sidecar()?;
         let spool = self.settle_paths(&mut spec)?;
         // Both `protect` lists hold, if the command was given a file of its own.
@@ -83,7 +74,7 @@ impl JobContext {
             let interruption = Interruption::by(&[SIGINT, SIGTERM])?;
             let report = client.submit(&spec)?;
             drop(spool);
-            return self.attend(&self.through(client), report, &interruption, &hints);
+            return self.attend(&self.through(client), report, &interruption);
         }
         let absent = || {
             let folder = self.config.state_dir.display();
@@ -100,7 +91,7 @@ impl JobContext {
             let id = manager.prepare(spec)?.id;
             return self.resume_in_background(id, manager.deployment().dialer().access());
         }
-        self.run_here(manager, &hints, |manager| {
+        self.run_here(manager, |manager| {
             let report = manager.submit(spec, None)?;
             drop(spool);
             Ok(report)
@@ -108,13 +99,13 @@ impl JobContext {
     }
 
     pub(super) fn resume(&self, id: JobId) -> Outcome {
-        let (record, hints) = (Store::new(&self.config.state_dir).record(id)?, self.hints(None));
+        let record = Store::new(&self.config.state_dir).record(id)?;
         if record.runner == Runner::Sidecar
             && let Some(client) = self.sidecar()?
         {
             let interruption = Interruption::by(&[SIGINT, SIGTERM])?;
-            let report = client.control(id, "resume")?;
-            return self.attend(&self.through(client), report, &interruption, &hints);
+            let report = client.control(id, Verb::Resume)?;
+            return self.attend(&self.through(client), report, &interruption);
         }
         let mut access = record.access;
         access.address = self.config.upstream.clone().unwrap_or(access.address);
@@ -123,21 +114,16 @@ impl JobContext {
             return self.resume_in_background(id, &access);
         }
         let manager = own_manager(&self.config, access, record.target)?;
-        self.run_here(manager, &hints, |manager| Ok(manager.resume(id)?))
+        self.run_here(manager, |manager| Ok(manager.resume(id)?))
     }
 
     pub(super) fn watch(&self, id: JobId) -> Outcome {
-        self.attend_to_end(
-            &Backend::observer(&self.config)?,
-            id,
-            &Interruption::default(),
-            &self.hints(None),
-        )
+        self.attend_to_end(&Backend::observer(&self.config)?, id, &Interruption::default())
     }
 
     pub(super) fn stop(&self, id: JobId, stop: Stop) -> Outcome<()> {
         let report = Backend::observer(&self.config)?.stop(id, stop)?;
-        self.format.print(&report, |report| summary(report, &self.hints(None)));
+        self.format.print(&report, |report| summary(report, &self.hints));
         Ok(())
     }
 
@@ -148,7 +134,6 @@ impl JobContext {
     fn run_here(
         &self,
         manager: Arc<Manager>,
-        hints: &Hints,
         start: impl FnOnce(&Arc<Manager>) -> Outcome<Report>,
     ) -> Outcome {
         // Under nohup a hangup is ignored, and stdout is no terminal.
@@ -156,7 +141,7 @@ impl JobContext {
         let interruption =
             Interruption::by(&[SIGINT, SIGTERM].into_iter().chain(hangup).collect::<Vec<_>>())?;
         let id = start(&manager)?.id;
-        self.attend_to_end(&Backend::Own(manager), id, &interruption, hints)
+        self.attend_to_end(&Backend::Own(manager), id, &interruption)
     }
 
     fn resume_in_background(&self, id: JobId, access: &Access) -> Outcome {
@@ -179,54 +164,41 @@ impl JobContext {
             let has_exited = child.try_wait()?.is_some();
             match store.report(id)? {
                 report if report.state == State::Running => return Ok(self.leave_running(&report)),
-                report if has_exited => return Ok(self.conclude(&report, &self.hints(None))),
+                report if has_exited => return Ok(self.conclude(&report)),
                 _ => std::thread::sleep(Duration::from_millis(10)),
             }
         }
     }
 
-    fn attend(
-        &self,
-        backend: &Backend,
-        report: Report,
-        interruption: &Interruption,
-        hints: &Hints,
-    ) -> Outcome {
+    fn attend(&self, backend: &Backend, report: Report, interruption: &Interruption) -> Outcome {
         if self.detach {
             Ok(self.leave_running(&report))
         } else {
-            self.attend_to_end(backend, report.id, interruption, hints)
+            self.attend_to_end(backend, report.id, interruption)
         }
     }
 
     fn leave_running(&self, report: &Report) -> ExitCode {
         super::output::aside(format!(
             "To follow it: slacktide watch {}{}",
-            report.id,
-            self.hints(None).place
+            report.id, self.hints.place
         ));
         self.format.print(report, |report| report.id.to_string());
         ExitCode::SUCCESS
     }
 
-    fn attend_to_end(
-        &self,
-        backend: &Backend,
-        id: JobId,
-        interruption: &Interruption,
-        hints: &Hints,
-    ) -> Outcome {
-        Ok(self.conclude(&follow(backend, id, interruption)?, hints))
+    fn attend_to_end(&self, backend: &Backend, id: JobId, interruption: &Interruption) -> Outcome {
+        Ok(self.conclude(&follow(backend, id, interruption)?))
     }
 
-    fn conclude(&self, report: &Report, hints: &Hints) -> ExitCode {
-        self.format.print(report, |report| summary(report, hints));
+    fn conclude(&self, report: &Report) -> ExitCode {
+        self.format.print(report, |report| summary(report, &self.hints));
         if let Some(error) = &report.error {
             super::output::aside(format!("error: {error}"));
         } else if report.state.can_resume() {
             super::output::aside(format!(
                 "To go on: slacktide resume {}{}",
-                report.id, hints.place
+                report.id, self.hints.place
             ));
         }
         if report.state == State::Done { ExitCode::SUCCESS } else { ExitCode::FAILURE }
@@ -252,32 +224,5 @@ impl JobContext {
         std::io::copy(&mut input, &mut spool).with_context(|| unreadable(list))?;
         *list = spool.path().into();
         Ok(Some(spool))
-    }
-
-    fn hints(&self, spec: Option<&Spec>) -> Hints {
-        let path = |flag: &str, path: &Option<PathBuf>| {
-            path.as_ref().map(|path| format!(" --{flag} {}", path_word(path)))
-        };
-        let text = |flag: &str, text: Option<String>| {
-            text.map(|text| format!(" --{flag} {}", Name(text.into()).shell_word()))
-        };
-        let Flags { place, upstream, .. } = &self.flags;
-        let server = [
-            text("upstream", self.config.upstream.as_ref().map(ToString::to_string)),
-            text("target", upstream.target.map(|target| target.to_string())),
-            text("user", upstream.user.clone()),
-            path("password-file", &upstream.password_file),
-            path("tls-ca", &upstream.tls_ca),
-            path("tls-cert", &upstream.tls_cert),
-            path("tls-key", &upstream.tls_key),
-        ];
-        Hints {
-            command: spec.map(Spec::command),
-            place: [path("state-dir", &place.state_dir), path("config", &place.config)]
-                .into_iter()
-                .flatten()
-                .collect(),
-            server: server.into_iter().flatten().filter(|_| self.typed.upstream).collect(),
-        }
     }
 }

@@ -6,6 +6,7 @@ mod commands;
 mod demo;
 mod failure;
 mod follow;
+mod hints;
 mod job_commands;
 mod output;
 mod progress;

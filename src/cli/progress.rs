@@ -73,7 +73,7 @@ fn lines(report: &Report) -> Vec<String> {
         let time = seconds.map(|seconds| format!("real run roughly {}", roughly(seconds)));
         lines.extend(size.into_iter().chain(time).reduce(|size, time| format!("{size}, {time}")));
     }
-    lines.extend(report.live_use.iter().filter(|seen| seen.uses > 0).map(crate::jobs::plainly));
+    lines.extend(report.live_use.iter().filter(|seen| seen.uses > 0).map(ToString::to_string));
     match &report.shards[..] {
         [] | [_] => lines.extend(report.shards.iter().filter_map(latency_against_target)),
         shards => lines.extend(shards.iter().take(MOST_SHARD_LINES).map(shard_line)),

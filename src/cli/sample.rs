@@ -1,7 +1,7 @@
 //! A sample's report as tables, within 100 columns.
 
+use super::hints::Hints;
 use super::output::table;
-use super::summary::Hints;
 use crate::sample::{Band, Interval, Memory, PrefixRow, SampleReport, SizeKind};
 use crate::units::{bytes, count, keys, roughly, short_count};
 

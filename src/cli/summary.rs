@@ -1,18 +1,10 @@
 //! What a job that has stopped says to a person.
 
+use super::hints::Hints;
 use super::sample::with_range;
-use crate::jobs::{Forecast, Report, State, Task, plainly};
+use crate::jobs::{Forecast, Report, State, Task};
 use crate::units::{bytes, count, keys, roughly};
 use crate::usage::LiveUse;
-
-/// Flags that a suggested command needs, each after a space.
-#[derive(Debug, Default)]
-pub(super) struct Hints {
-    /// The job's command with its paths as they were typed.
-    pub command: Option<String>,
-    pub place: String,
-    pub server: String,
-}
 
 pub(super) fn summary(report: &Report, hints: &Hints) -> String {
     let Some(task) = report.task else { return format!("Job {} {}.", report.id, report.state) };
@@ -71,7 +63,7 @@ fn live_use(seen: &LiveUse) -> Vec<String> {
             count(requests),
             roughly(seen.seconds)
         ),
-        _ => format!("In use: {}, such as:", plainly(seen)),
+        _ => format!("In use: {seen}, such as:"),
     }];
     lines.extend(
         seen.examples

@@ -73,6 +73,11 @@ impl Hold {
             .and_then(|json| Some(json["reason"].as_str()?.into()))
             .unwrap_or_default()
     }
+
+    pub fn server_changed() -> Self {
+        Self::Topology { detail: "the server has changed".into() }
+    }
+
     pub fn is_for_lateness(&self) -> bool {
         matches!(self, Self::BackingOff | Self::ClientsSlow { .. })
     }

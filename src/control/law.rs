@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::baseline::Baseline;
-use super::reclaim::Reclaim;
 use super::window::Lateness;
 use super::{Hold, Latencies, Window};
 use crate::units::{Span, milliseconds, serde_as_text};
@@ -34,7 +33,6 @@ const FULL_SHARE: f64 = 0.4;
 /// level falls to `CROWDED_LEVEL`.
 const CROWDED: f64 = 0.004;
 const CROWDED_LEVEL: f64 = 0.68;
-const LOWEST_SHARE: f64 = 0.02;
 /// Late requests earned per request: part of the 1% that a p99 allows, plus those that come anyway.
 const OWN_LATE_RATE: f64 = 0.006;
 const ALLOWED_LATE_RATE: f64 = 0.01;
@@ -116,7 +114,6 @@ enum Phase {
 pub struct Law {
     target: Target,
     baseline: Baseline,
-    reclaim: Reclaim,
     /// While above 0, lone stalls are the server's own, and work is what ends them.
     pub excuses: usize,
     phase: Phase,
@@ -139,7 +136,6 @@ impl Law {
         Self {
             target,
             baseline: Baseline::new(now),
-            reclaim: Reclaim::default(),
             excuses: 0,
             phase: Phase::Measuring { until: now },
             level: FIRST_LEVEL,
@@ -168,11 +164,6 @@ impl Law {
 
     pub fn baseline_p99(&self) -> Option<Duration> {
         self.baseline.latencies().p99()
-    }
-
-    /// Notes the size of the pages that the server's allocator has in use.
-    pub fn note_pages(&mut self, bytes: u64, now: Instant) {
-        self.reclaim.note_pages(bytes, self.longest_slice(), now);
     }
 
     /// Takes in the window that ends at `now`. Windows should be about 20 ms long.
@@ -206,7 +197,7 @@ impl Law {
     pub fn allowance(&self) -> Allowance {
         let (longest, target) = (self.longest_slice(), self.target_latency());
         let hold = match &self.phase {
-            Phase::Working => (self.reclaim.share() < LOWEST_SHARE).then_some(Hold::Reclaiming),
+            Phase::Working => None,
             Phase::Measuring { .. } => Some(Hold::Baseline),
             Phase::Resting { seen, since } => Some(match seen.p99() {
                 Some(p99) if p99 > target && self.last_window - *since >= SHORTEST_REST => {
@@ -215,9 +206,7 @@ impl Law {
                 _ => Hold::BackingOff,
             }),
         };
-        let share = (self.level / FULL_SHARE)
-            .min(self.reclaim.share().max(LOWEST_SHARE))
-            .min(self.max_share);
+        let share = (self.level / FULL_SHARE).min(self.max_share);
         let transit = self.baseline.transit(longest / 2);
         // By the longest slice, so that a cut is not undone by sending more of the shorter ones.
         let to_fill = share * (transit + longest).div_duration_f64(longest);
@@ -274,12 +263,11 @@ impl Law {
         self.credit = (savings + count * earning - late).max(-most_debt);
         if self.excuses > 0 && self.late_windows < SUSTAINED {
             self.credit = self.credit.max(0.0);
-            // The old table goes back to the system at once, and leaves no aftermath.
-            self.reclaim.overlook();
         }
-        let window = Lateness { requests: count, late };
-        self.lately.fade_into((-length.div_duration_f64(SAVINGS)).exp(), window);
-        self.reclaim.observe(window, length);
+        self.lately.fade_into(
+            (-length.div_duration_f64(SAVINGS)).exp(),
+            Lateness { requests: count, late },
+        );
         if self.credit >= most_credit / 2.0 {
             self.rest = SHORTEST_REST;
         }

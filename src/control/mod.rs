@@ -1,13 +1,12 @@
 //! Decides how much of a server's time maintenance may take.
 //!
-//! `law`, `baseline`, `reclaim`, `sizer` and `pacer` are pure: time is an argument. `sensor` and
+//! `law`, `baseline`, `sizer` and `pacer` are pure: time is an argument. `sensor` and
 //! `throttle` share their inputs and outputs between threads.
 
 mod baseline;
 mod hold;
 mod law;
 mod pacer;
-mod reclaim;
 mod sensor;
 #[cfg(test)]
 mod simulation;

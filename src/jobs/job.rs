@@ -15,7 +15,7 @@ use super::store::{Folder, KeyLog};
 use super::wire::Wire;
 use super::{Record, Report, Spec, Stop, Task};
 use crate::keys::{Key, Matcher, Name};
-use crate::upstream::Deployment;
+use crate::upstream::{Deployment, Endpoint, Fault, Link};
 
 const EXAMPLES: usize = 5;
 /// `--max-rate` lets this part of a second's keys go at once.
@@ -78,6 +78,16 @@ impl Job {
 
     pub(super) fn report(&self) -> Report {
         self.record.lock().report.clone()
+    }
+
+    /// A connection on the job's db.
+    pub(super) fn connect(&self, server: &Endpoint) -> Result<Link, Fault> {
+        self.deployment.dialer().connect(server, self.spec.db(), "job")
+    }
+
+    /// For what any server of the deployment can tell.
+    pub(super) fn connect_to_any(&self) -> Result<Link, Fault> {
+        self.connect(&self.deployment.discover()?.members[0].endpoint)
     }
 
     /// An operator's wish outranks a shutdown's, whichever came first.

@@ -8,9 +8,9 @@ use super::Task;
 use super::job::Job;
 use crate::control::Hold;
 use crate::keys::{KeySet, Matcher};
-use crate::units::{count, roughly};
+use crate::units::roughly;
 use crate::upstream::Fault;
-use crate::usage::{KeyTable, LiveUse, Posted, Watch, Watchlist};
+use crate::usage::{KeyTable, Posted, Watch, Watchlist};
 
 const POLL: Duration = Duration::from_millis(50);
 
@@ -38,7 +38,7 @@ pub(super) fn begin(
     let seen = posted.seen();
     job.record.lock().report.live_use = Some(seen.clone());
     if seen.uses > 0 {
-        Err(format!("the keys are in use, so this run changed nothing: {}", plainly(&seen)))
+        Err(format!("the keys are in use, so this run changed nothing: {seen}"))
     } else if seen.requests == 0 && !job.stopping.load(Relaxed) {
         Err(format!(
             "no traffic came through the proxy in {}, so --if-unused proves nothing",
@@ -49,15 +49,9 @@ pub(super) fn begin(
     }
 }
 
-pub fn plainly(seen: &LiveUse) -> String {
-    let times = if seen.uses == 1 { "once".into() } else { format!("{} times", count(seen.uses)) };
-    format!("clients used matching keys {times} in {}", roughly(seen.seconds))
-}
-
 fn watch(job: &Job, list: &Watchlist) -> Result<Watch, String> {
     let table = || -> Result<Arc<KeyTable>, Fault> {
-        let server = job.deployment.discover()?.members.remove(0).endpoint;
-        let mut link = job.deployment.dialer().connect(&server, 0, "job")?;
+        let mut link = job.connect_to_any()?;
         let commands = link.call_if_allowed(&["COMMAND", "COUNT"])?.unwrap_or(0);
         list.table(commands, || Ok(KeyTable::new(&link.call::<Vec<redis::Value>>(&["COMMAND"])?)))
     };

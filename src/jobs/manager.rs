@@ -3,21 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use parking_lot::Mutex;
 
-use super::files::{Files, Prepared, check_backup};
+use super::files::{Files, check_backup};
+use super::intake::{self, Made};
 use super::interrupt::Interrupt;
 use super::job::Job;
-use super::ledger::Ledger;
+
 use super::store::{Folder, KeyLog, STOP_TIMEOUT};
 use super::{JobError, JobId, PolicyRun, Record, Report, Runner, Spec, State, Stop, Store};
 use crate::backup::Contents;
 use crate::keys::Glob;
-use crate::units;
-use crate::upstream::{Deployment, Fault};
+
+use crate::upstream::Deployment;
 use crate::usage::Watchlist;
 
 /// They share one budget, so more would only cost threads and connections.
@@ -82,64 +83,24 @@ impl Manager {
         spec: Spec,
         policy: Option<PolicyRun>,
     ) -> Result<Report, JobError> {
-        let (mut record, folder, restored) = self.make(spec)?;
+        let Made { mut record, folder, restored } = self.make(spec)?;
         record.report.policy = policy;
         self.start(record, folder, restored)
     }
 
     /// Makes a job for another process to resume.
     pub fn prepare(&self, spec: Spec) -> Result<Report, JobError> {
-        let (mut record, folder, _) = self.make(spec)?;
+        let Made { mut record, folder, .. } = self.make(spec)?;
         record.end(State::Paused);
         folder.save(&record).context("cannot save the job's state")?;
         Ok(record.report)
     }
 
-    fn make(&self, mut spec: Spec) -> Result<(Record, Folder, Option<Contents>), JobError> {
-        spec.complete_and_check().map_err(JobError::Invalid)?;
-        if spec.limits.if_unused && self.watchlist.is_none() {
-            return Err(JobError::Invalid(
-                "--if-unused needs a sidecar: with no proxy, no client can be seen".into(),
-            ));
-        }
-        if spec.paths().any(|path| path.is_relative())
-            || spec.select.keys_from.iter().any(|path| path.is_relative())
-        {
-            return Err(JobError::Invalid("paths must be absolute".into()));
-        }
-        let access = self.deployment.dialer().access().clone();
-
+    fn make(&self, mut spec: Spec) -> Result<Made, JobError> {
+        intake::check(&mut spec, self.runner).map_err(JobError::Invalid)?;
         self.check_room()?;
-        // A server that was never reached is more likely a slip than an outage.
-        match self.deployment.discover() {
-            Ok(_) | Err(Fault::Passing(_) | Fault::Replacing(_)) => {}
-            Err(fault) => return Err(anyhow!("cannot use {}: {fault}", access.address).into()),
-        }
-        self.store.prune();
-        let folder = self.store.create()?;
-        let Prepared { listed, backup, restored } =
-            match Files::prepare(&mut spec, &folder, access.address.db) {
-                Ok(prepared) => prepared,
-                Err(error) => {
-                    folder.remove();
-                    return Err(error.into());
-                }
-            };
-        let report = Report {
-            id: folder.id,
-            task: Some(spec.task),
-            command: spec.command(),
-            upstream: access.address.to_string(),
-            dry_run: !spec.execute,
-            created: Some(SystemTime::now()),
-            ..Report::default()
-        };
-        let (runner, target) = (self.runner, self.deployment.tuning().target);
         self.add_protection(&mut spec);
-        let (passes, ledger) = (Vec::new(), Ledger::default());
-        let record =
-            Record { spec, runner, access, target, report, backup, listed, passes, ledger };
-        Ok((record, folder, restored))
+        intake::make(spec, self.runner, &self.deployment, &self.store)
     }
 
     /// A job keeps every pattern that it has ever run under.
@@ -217,19 +178,8 @@ impl Manager {
                 "job {id} began on {began_on}, so it cannot go on against {here}"
             )));
         }
-        if record.ledger.is_open && !record.report.dry_run {
-            record.note(
-                "the process was killed once, so `changed` lacks up to its last second".into(),
-            );
-        }
         folder.recover_doubts(&mut record.ledger);
-        let forfeited = record.ledger.reopen();
-        if forfeited > 0 {
-            record.note(format!(
-                "{} of --limit may have been changed in a crash, and count as spent",
-                units::keys(forfeited)
-            ));
-        }
+        record.reopen();
         self.add_protection(&mut record.spec);
         (record.runner, record.report.state, record.report.error) =
             (self.runner, State::Running, None);

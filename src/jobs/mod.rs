@@ -8,6 +8,7 @@ mod engine;
 mod error;
 mod files;
 mod forecast;
+mod intake;
 mod interrupt;
 mod job;
 mod ledger;
@@ -23,7 +24,7 @@ mod wire;
 
 pub use error::JobError;
 pub use forecast::Forecast;
-pub use live::plainly;
+
 pub use manager::{Host, Manager, Rules};
 pub use report::{JobId, PolicyRun, Report, ShardReport, State, Stop};
 pub use spec::{Expiry, Limits, Restore, Spec, Task, path_word};

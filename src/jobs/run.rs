@@ -162,7 +162,7 @@ impl Run<'_> {
         if self.walk_began.is_none() && self.job.spec.task != Task::Sample {
             return;
         }
-        report.is_from_list = self.job.spec.select.keys_from.is_some();
+
         report.changed = ledger.changed;
         report.unconfirmed = ledger.unconfirmed;
         report.matched = tally.rehearsed + ledger.changed + ledger.unconfirmed + tally.refused;
@@ -238,7 +238,7 @@ impl Run<'_> {
             .as_ref()
             .filter(|seen| seen.uses > 0 && job.spec.limits.if_unused);
         if let Some(seen) = used.filter(|_| outcome == Ok(Ending::Stopped)) {
-            let note = format!("--if-unused paused the job: {}", live::plainly(seen));
+            let note = format!("--if-unused paused the job: {seen}");
             record.note(note);
         }
         let state = match outcome {
@@ -260,9 +260,7 @@ impl Run<'_> {
     }
 
     fn other_dbs(&self) -> Result<Vec<(u32, u64)>, Fault> {
-        let deployment = &self.job.deployment;
-        let primary = deployment.discover()?.members.remove(0).endpoint;
-        let keyspace = deployment.dialer().connect(&primary, 0, "job")?.info(&["keyspace"])?;
+        let keyspace = self.job.connect_to_any()?.info(&["keyspace"])?;
         let others = keyspace.numbered("db").filter(|(db, _)| *db != self.job.spec.db());
         Ok(others.filter_map(|(db, fields)| Some((db, fields.number("keys")?))).collect())
     }

@@ -8,7 +8,7 @@ use redis::Value;
 
 use super::interrupt::Interrupt;
 use crate::control::{Hold, Sizer};
-use crate::upstream::{Fault, Link, Node};
+use crate::upstream::{Fault, Link, Node, Write, pack};
 
 const POLL: Duration = Duration::from_millis(20);
 const SHOWN_AS_UNANSWERED: Duration = Duration::from_millis(500);
@@ -62,6 +62,8 @@ pub(super) struct Wire<'a> {
     pub gauges: &'a Gauges,
     pub stopping: &'a AtomicBool,
     pub max_share: Option<f64>,
+    /// The next slice is a write that deletes.
+    pub is_deleting: bool,
 }
 
 impl Wire<'_> {
@@ -85,22 +87,27 @@ impl Wire<'_> {
         Err(Interrupt::Halted)
     }
 
-    /// Waits until the table, the replicas and the lazy-free queue can take a write of `bytes`.
-    pub(super) fn await_room(&mut self, bytes: u64, patience: Duration) -> Result<(), Interrupt> {
+    /// Waits until the table, the allocator, the replicas and the lazy-free queue can take `write`,
+    /// which must be the next slice.
+    pub(super) fn await_room(&mut self, write: Write, patience: Duration) -> Result<(), Interrupt> {
         while self.gauges.is_rehashing.load(Relaxed) {
             self.sleep(POLL)?;
         }
-        while let Some(hold) = self.node.book_write(&mut self.link, bytes, patience)? {
+        while let Some(hold) = self.node.book_write(&mut self.link, write, patience)? {
             *self.gauges.hold.lock() = Some(hold);
             self.sleep(POLL)?;
         }
         let is_ours = |hold: &mut Hold| {
             matches!(
                 hold,
-                Hold::ReplicaLag { .. } | Hold::ReplicaSyncing { .. } | Hold::LazyFree { .. }
+                Hold::ReplicaLag { .. }
+                    | Hold::ReplicaSyncing { .. }
+                    | Hold::LazyFree { .. }
+                    | Hold::Reclaiming
             )
         };
         self.gauges.hold.lock().take_if(is_ours);
+        self.is_deleting = write.deletes;
         Ok(())
     }
 
@@ -121,7 +128,7 @@ impl Wire<'_> {
         let mut turn = turn.ok_or(Unanswered::NeverSent)?;
         let sent = Instant::now();
         *self.gauges.awaiting_since.lock() = Some(sent);
-        let replies = self.link.exchange(packed, commands);
+        let replies = self.exchange(packed, commands);
         let busy = turn.end();
         *self.gauges.awaiting_since.lock() = None;
         sizer.learn(keys, busy);
@@ -131,5 +138,16 @@ impl Wire<'_> {
                 Some(due.unwrap_or(sent).max(sent) + busy.min(SHOWN_AS_UNANSWERED).div_f64(share));
         }
         replies.map_err(Unanswered::MayHaveRun)
+    }
+
+    fn exchange(&mut self, packed: &[u8], commands: usize) -> Result<Replies, Fault> {
+        if !(std::mem::take(&mut self.is_deleting) && self.node.purges_pages()) {
+            return self.link.exchange(packed, commands);
+        }
+        let mut packed = packed.to_vec();
+        pack(&mut packed, [&b"MEMORY"[..], b"PURGE"]);
+        let mut replies = self.link.exchange(&packed, commands + 1)?;
+        replies.pop();
+        Ok(replies)
     }
 }

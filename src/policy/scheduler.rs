@@ -34,23 +34,30 @@ struct Timetable {
 pub struct Scheduler {
     state_dir: PathBuf,
     manager: Arc<Manager>,
+    /// When each policy last could not start, and when the timetable last could not be used.
     failed: BTreeMap<String, Instant>,
+    timetable_failed: Option<Instant>,
 }
 
 impl Scheduler {
     pub fn new(state_dir: &Path, manager: Arc<Manager>) -> Self {
-        Self { state_dir: state_dir.into(), manager, failed: BTreeMap::new() }
+        Self {
+            state_dir: state_dir.into(),
+            manager,
+            failed: BTreeMap::new(),
+            timetable_failed: None,
+        }
     }
 
     /// To be called about once a second.
     pub fn tick(&mut self, policies: &Policies) {
         self.failed.retain(|_, at| at.elapsed() < AFTER_FAILURE);
         if !policies.is_empty()
-            && !self.failed.contains_key("")
+            && self.timetable_failed.is_none_or(|at| at.elapsed() >= AFTER_FAILURE)
             && let Err(error) = self.try_tick(policies)
         {
             warn!("no policy runs: {error:#}");
-            self.failed.insert(String::new(), Instant::now());
+            self.timetable_failed = Some(Instant::now());
         }
     }
 

@@ -1,76 +1,17 @@
 //! Upstream URLs.
 
 use std::fmt;
-use std::net::IpAddr;
-use std::path::PathBuf;
 use std::str::FromStr;
 
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+use super::Endpoint;
 use crate::units::serde_as_text;
 
 const SERVER_PORT: u16 = 6379;
 const SENTINEL_PORT: u16 = 26379;
-
-/// A socket: `HOST:PORT` or `unix:///PATH`.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub enum Endpoint {
-    Tcp { host: String, port: u16 },
-    Unix(PathBuf),
-}
-
-impl Endpoint {
-    pub fn tcp(host: &str, port: u16) -> Self {
-        Self::Tcp { host: host.trim_matches(['[', ']']).into(), port }
-    }
-
-    /// Whether a listener bound to this address can be reached from another machine.
-    pub fn is_public(&self) -> bool {
-        matches!(self, Self::Tcp { host, .. } if !host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback()))
-    }
-
-    /// Where a listener bound to this address is reached from its own machine.
-    #[must_use]
-    pub fn reachable(&self) -> Self {
-        match self {
-            Self::Tcp { host, port }
-                if host.parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified()) =>
-            {
-                Self::tcp("127.0.0.1", *port)
-            }
-            other => other.clone(),
-        }
-    }
-}
-
-impl FromStr for Endpoint {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        if let Some(path) = text.strip_prefix("unix://") {
-            return Ok(Self::Unix(path.into()));
-        }
-        match text.rsplit_once(':').map(|(host, port)| (host, port.parse())) {
-            Some((host, Ok(port))) if !host.is_empty() => Ok(Self::tcp(host, port)),
-            _ => Err("expected HOST:PORT or unix:///PATH"),
-        }
-    }
-}
-
-impl fmt::Display for Endpoint {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Tcp { host, port } if host.contains(':') => write!(out, "[{host}]:{port}"),
-            Self::Tcp { host, port } => write!(out, "{host}:{port}"),
-            Self::Unix(path) => write!(out, "unix://{}", path.display()),
-        }
-    }
-}
-
-serde_as_text!(Endpoint);
 
 /// Text that can be neither printed nor serialized.
 #[derive(Clone, PartialEq, Eq)]

@@ -16,6 +16,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Just past the 5 s after which a server that is stuck in a script answers BUSY.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(6);
 
+/// Does next to nothing, and is within the least ACL, which has no PING.
+pub const EMPTY_SCAN: [&str; 6] = ["SCAN", "0", "MATCH", "", "COUNT", "1"];
+
 /// All that is needed to reach a deployment. It is stored without the password.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Access {

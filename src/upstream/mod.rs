@@ -2,22 +2,25 @@
 
 mod address;
 mod deployment;
+mod endpoint;
 mod fault;
 mod info;
 mod link;
 mod node;
 mod pressure;
 mod readings;
+mod reclaim;
 mod slots;
 mod tls;
 mod topology;
 
-pub use address::{Address, Endpoint, Secret};
+pub use address::{Address, Secret};
 pub use deployment::{Deployment, Tuning};
+pub use endpoint::Endpoint;
 pub use fault::Fault;
 pub use info::Info;
-pub use link::{Access, Dialer, Link, pack};
-pub use node::{InUse, Node};
+pub use link::{Access, Dialer, EMPTY_SCAN, Link, pack};
+pub use node::{InUse, Node, Write};
 pub use readings::{Reading, Second};
 pub use slots::Slots;
 pub use tls::{TlsFiles, server_config};

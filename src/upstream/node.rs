@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 
 use super::pressure::Pressure;
 use super::readings::{Counters, Distribution, History};
-use super::{Dialer, Endpoint, Fault, Link, Reading, Second, Tuning};
+use super::reclaim::{Heap, Reclaim};
+use super::{Dialer, EMPTY_SCAN, Endpoint, Fault, Info, Link, Reading, Second, Tuning};
 use crate::control::{Hold, Law, Sensor, Throttle, Window};
 use crate::units::milliseconds;
 
@@ -29,10 +30,19 @@ pub struct Node {
     throttle: Throttle,
     law: Mutex<Law>,
     pressure: Mutex<Pressure>,
+    reclaim: Mutex<Reclaim>,
     history: Mutex<History>,
     probe_error: Mutex<Option<Fault>>,
     users: AtomicUsize,
     threads: OnceLock<[Thread; 2]>,
+}
+
+/// A batch of changes that is about to be sent.
+#[derive(Debug, Clone, Copy)]
+pub struct Write {
+    /// What it adds to a replica's buffer.
+    pub bytes: u64,
+    pub deletes: bool,
 }
 
 /// While one of these lives, the node is watched closely.
@@ -52,6 +62,7 @@ impl Node {
             sensor,
             law: Mutex::new(law),
             pressure: Mutex::default(),
+            reclaim: Mutex::default(),
             history: Mutex::default(),
             counters: Counters::default(),
             probe_error: Mutex::default(),
@@ -102,18 +113,18 @@ impl Node {
         Excuse(self)
     }
 
-    /// Books a write of `bytes`, or says why it must wait. Looks at the server through `link`.
+    /// Books a write, or says why it must wait. Looks at the server through `link`.
     pub fn book_write(
         &self,
         link: &mut Link,
-        bytes: u64,
+        write: Write,
         patience: Duration,
     ) -> Result<Option<Hold>, Fault> {
-        let mut pressure = self.pressure.lock();
-        if pressure.needs_a_look(Instant::now()) {
+        let (mut pressure, now) = (self.pressure.lock(), Instant::now());
+        if pressure.needs_a_look(now) || (write.deletes && self.reclaim.lock().needs_a_look(now)) {
             let info = link.info(&["replication", "memory"])?;
-            if let Some(bytes) = info.number("allocator_active") {
-                self.law.lock().note_pages(bytes, Instant::now());
+            if write.deletes {
+                self.watch_pages(link, &info)?;
             }
             let mut limits: Option<(String, String)> = None;
             if info.numbered("slave").next().is_some() {
@@ -121,7 +132,28 @@ impl Node {
             }
             pressure.observe(&info, &limits.unwrap_or_default().1, patience, Instant::now());
         }
-        Ok(pressure.spend(bytes))
+        if write.deletes && self.reclaim.lock().is_waiting() {
+            return Ok(Some(Hold::Reclaiming));
+        }
+        Ok(pressure.spend(write.bytes))
+    }
+
+    /// Whether deletes that are sent now should be followed by MEMORY PURGE.
+    pub fn purges_pages(&self) -> bool {
+        self.reclaim.lock().is_purging(Instant::now())
+    }
+
+    fn watch_pages(&self, link: &mut Link, info: &Info) -> Result<(), Fault> {
+        let target = self.throttle.allowance().target;
+        if self.reclaim.lock().observe(info, target, Instant::now()) {
+            let stats = link.call_if_allowed::<String>(&["MEMORY", "MALLOC-STATS"])?;
+            self.reclaim.lock().audit(stats.as_deref().and_then(Heap::parse), Instant::now());
+            // The first purge goes alone, so that its backlog is not taken for the cost of keys.
+            if self.purges_pages() && link.call_if_allowed::<()>(&["MEMORY", "PURGE"])?.is_none() {
+                self.reclaim.lock().give_up();
+            }
+        }
+        Ok(())
     }
 
     /// A server that asks the probe for a password is there for clients who have one.
@@ -230,8 +262,7 @@ fn probe(node: &Weak<Node>, dialer: &Dialer) {
                 Err(Fault::Lost(_) | Fault::Silent | Fault::Rejected(_) | Fault::NeedsPassword) => {
                     return outcome.map(drop);
                 }
-                // The least ACL has no PING.
-                Err(Fault::Forbidden(_)) => words = &["SCAN", "0", "MATCH", "", "COUNT", "1"],
+                Err(Fault::Forbidden(_)) => words = &EMPTY_SCAN,
                 _ => {}
             }
             node.sensor.record_probe(sent.elapsed());

@@ -1,5 +1,6 @@
 //! The selections that are being watched, and what has been seen of each.
 
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::KeyTable;
 use crate::keys::{Matcher, Name, Verdict};
+use crate::units::{count, roughly};
 use crate::upstream::Endpoint;
 
 const EXAMPLES: usize = 5;
@@ -26,6 +28,14 @@ pub struct LiveUse {
     pub examples: Vec<Use>,
     /// Open connections whose commands are not looked at.
     pub unmeasured_connections: u64,
+}
+
+impl fmt::Display for LiveUse {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let times =
+            if self.uses == 1 { "once".into() } else { format!("{} times", count(self.uses)) };
+        write!(out, "clients used matching keys {times} in {}", roughly(self.seconds))
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -1,4 +1,5 @@
-//! What cannot be had on one machine: a long round trip, and services that shard behind one address.
+//! What cannot be had on one machine: a long round trip, a reply that no server gives, and services
+//! that shard behind one address.
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -49,6 +50,26 @@ pub fn delayed(server: String, round_trip: Duration) -> io::Result<String> {
             drop(hold);
         });
         Ok(())
+    })
+}
+
+/// Relays to `server`, but itself answers `request` with a `reply` that no server would give.
+pub fn canned(server: String, request: &'static str, reply: String) -> io::Result<String> {
+    listen(move |client| {
+        let server = TcpStream::connect(&server)?;
+        thread::scope(|scope| {
+            scope.spawn(|| io::copy(&mut &server, &mut &client));
+            let mut buffer = [0; 4096];
+            while let Ok(length @ 1..) = (&client).read(&mut buffer) {
+                match &buffer[..length] {
+                    bytes if bytes == request.as_bytes() => {
+                        (&client).write_all(reply.as_bytes())?
+                    }
+                    bytes => (&server).write_all(bytes)?,
+                }
+            }
+            server.shutdown(Shutdown::Both)
+        })
     })
 }
 

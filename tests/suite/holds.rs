@@ -134,12 +134,44 @@ fn a_rehash_is_helped_to_its_end_where_clients_are_late() {
     assert_eq!(stack.server.info("stats").number("keyspace_misses"), Some(0));
 }
 
+/// A server that logs every command, with 100 MB under `dead:`.
+fn with_large_values() -> Stack {
+    let stack = Stack::over(server("slowlog-log-slower-than 0\nslowlog-max-len 100000"), "");
+    stack.server.for_each(1000, "redis.call('SETRANGE', 'dead:' .. i, 100000, 'x')");
+    stack
+}
+
+fn page_purges(stack: &Stack) -> usize {
+    format!("{:?}", stack.server.call::<redis::Value>("SLOWLOG GET 100000"))
+        .matches("PURGE")
+        .count()
+}
+
 #[test]
-fn freeing_memory_faster_than_it_can_be_given_back_holds_the_job() {
-    let stack = Stack::over(server(""), "--target auto");
-    stack.server.for_each(400, "redis.call('SETRANGE', 'dead:' .. i, 1000000, 'x')");
-    stack.job("purge --prefix dead: --execute --max-rate 200 --detach");
+fn only_deletes_give_empty_pages_back() {
+    let stack = with_large_values();
+    stack.job("purge --prefix dead:");
+    stack.job("expire --prefix dead: --ttl 1d --execute");
+    assert_eq!(page_purges(&stack), 0);
+    assert_eq!(stack.job("purge --prefix dead: --execute")["changed"], 1000);
+    assert!(page_purges(&stack) > 1);
+}
+
+#[test]
+fn a_purge_goes_on_where_it_may_not_give_pages_back() {
+    let stack = with_large_values();
+    stack.server.run("ACL SETUSER default -memory");
+    assert_eq!(stack.job("purge --prefix dead: --execute --max-rate 2000")["changed"], 1000);
+    let denials = stack.server.info("errorstats");
+    assert_eq!(denials.text("errorstat_NOPERM"), Some("count=1"));
+}
+
+#[test]
+fn pages_that_someone_else_has_emptied_hold_the_job_and_are_not_purged() {
+    let stack = with_large_values();
+    stack.server.for_each(600, "redis.call('SETRANGE', 'other:' .. i, 1000000, 'x')");
+    stack.server.for_each(600, "redis.call('DEL', 'other:' .. i)");
+    stack.job("purge --prefix dead: --execute --max-rate 100 --detach");
     stack.await_hold(1, "reclaiming");
-    stack.run(&format!("target {LAX}")).exits(0);
-    assert_eq!(stack.job("watch 1")["changed"], 400);
+    assert_eq!(page_purges(&stack), 0);
 }

@@ -176,8 +176,14 @@ fn history_is_bounded_and_keeps_unfinished_work() {
     let stack = Stack::filled(500);
     stack.job("purge --prefix dead: --execute --max-rate 1 --detach");
     stack.job("pause 1");
+    stack.job("purge --prefix dead: --execute --max-rate 1 --detach");
+    stack.await_changes(2, 1);
+    stack.server.run("ACL SETUSER default -unlink");
+    stack.run("watch 2").exits(1);
+    stack.server.run("ACL SETUSER default +unlink");
     (0..110).for_each(|_| drop(stack.job("purge --prefix nothing --execute")));
-    assert!(stack.job("jobs").as_array().unwrap().len() <= 102);
+    assert!(stack.job("jobs").as_array().unwrap().len() <= 103);
+    assert_eq!(stack.report(2)["state"], "failed");
     assert_eq!(stack.report(1)["state"], "paused");
 }
 

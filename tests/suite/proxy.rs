@@ -1,7 +1,7 @@
 //! Traffic first, and no new way in.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 
 use slacktide::demo::Sidecar;
@@ -68,29 +68,8 @@ fn a_header_that_claims_two_billion_elements_costs_no_memory() {
 /// No real server nests so deep, so a stand-in answers.
 #[test]
 fn a_reply_nested_10_000_deep_passes_and_is_still_measured() {
-    let (listener, home) = (TcpListener::bind("127.0.0.1:0").unwrap(), Home::new());
-    let (address, reply) = (listener.local_addr().unwrap(), "*1\r\n".repeat(10_000) + ":7\r\n");
-    let (real, nested) = (server(""), reply.clone());
-    let real_address = real.address();
-    std::thread::spawn(move || {
-        for mut client in listener.incoming().flatten() {
-            let (mut server, nested) = (TcpStream::connect(&real_address).unwrap(), nested.clone());
-            let (mut replies, mut back) =
-                (server.try_clone().unwrap(), client.try_clone().unwrap());
-            std::thread::spawn(move || std::io::copy(&mut replies, &mut back));
-            std::thread::spawn(move || -> std::io::Result<()> {
-                let mut buffer = [0; 4096];
-                loop {
-                    let length = client.read(&mut buffer)?;
-                    match &buffer[..length] {
-                        [] => return server.shutdown(Shutdown::Both),
-                        b"NEST\n" => client.write_all(nested.as_bytes())?,
-                        request => server.write_all(request)?,
-                    }
-                }
-            });
-        }
-    });
+    let (real, home, reply) = (server(""), Home::new(), "*1\r\n".repeat(10_000) + ":7\r\n");
+    let address = crate::stand_ins::canned(real.address(), "NEST\n", reply.clone()).unwrap();
     let sidecar = home.serve(&format!("--upstream {address}"));
     let mut client = Raw::to(&sidecar.presence.listen.to_string());
     assert_eq!(client.send("NEST\n").until(":7\r\n"), reply);

@@ -12,6 +12,7 @@ use crate::jobs::ledger::Grant;
 use crate::jobs::store::Journal;
 use crate::jobs::wire::{Unanswered, Wire};
 use crate::keys::{Key, Name};
+use crate::upstream::Write;
 
 /// What replication adds to each key, at most: a command of its own, with a TTL.
 const REPLICATED_OVERHEAD: usize = 50;
@@ -91,7 +92,8 @@ impl<'a> Change<'a> {
     fn prepare(&mut self, batch: &[Key], wire: &mut Wire, round: &Round) -> Result<(), Interrupt> {
         let bytes: usize =
             batch.iter().map(|key| weight(key, &round.copies) + REPLICATED_OVERHEAD).sum();
-        wire.await_room(bytes as u64, self.job.deployment.tuning().replica_patience)?;
+        let write = Write { bytes: bytes as u64, deletes: self.job.spec.task == Task::Purge };
+        wire.await_room(write, self.job.deployment.tuning().replica_patience)?;
         let journaled = self.journal.as_mut().map_or(Ok(()), |journal| journal.write(batch));
         journaled.map_err(|error| Interrupt::disk("save the job's state", error))
     }

@@ -6,10 +6,10 @@
 local step, wanted_type, ttl_over = ARGV[1], ARGV[2], tonumber(ARGV[3])
 local idle_over, idle_is_trusted = tonumber(ARGV[4]), ARGV[5] == '1'
 local size_over, size_samples = tonumber(ARGV[6]), ARGV[7]
-local idle_at_most = tonumber(ARGV[10])
+local longest_plain, idle_at_most = tonumber(ARGV[10]), tonumber(ARGV[11])
 -- ARGV[8] and ARGV[9] depend on the step. From FIRST_COPY on, each key has a copy and an expiry, and
 -- copy_kinds has its letter.
-local FIRST_COPY, copy_kinds = 13, ARGV[12]
+local FIRST_COPY, copy_kinds = 14, ARGV[13]
 local try, type = redis.pcall, type
 
 local FORBIDDEN = {'Unknown Redis command', 'nknown command', 'nknown subcommand', "can't run", 'permissions to run'}
@@ -81,13 +81,13 @@ local copies, bytes_left, largest_copy = {''}, 65536, tonumber(ARGV[8])
 
 -- Short strings are read by one MGET, at a fraction of the cost of DUMP. STRLEN of another type counts
 -- as an error on the server, so it is tried only after a string, and not again once it has failed.
-local LONGEST_PLAIN, KEY_OVERHEAD = 16383, 100
+local KEY_OVERHEAD = 100
 local expects_plain, plain_keys, plain_places, plain_count = nil, {}, {}, 0
 
 local function is_plain(key)
   local length = try('STRLEN', key)
   expects_plain = type(length) == 'number'
-  if not expects_plain or length == 0 or length > LONGEST_PLAIN then return false end
+  if not expects_plain or length == 0 or length > longest_plain then return false end
   local size = length + #key + KEY_OVERHEAD
   if size > largest_copy then return false end
   bytes_left = bytes_left - length
@@ -109,7 +109,7 @@ local function copy(key, index)
     if not dump then return 'm' end
     if type(dump) == 'table' then return nil, failure(dump, 'DUMP') end
     copies[place], letter = dump, 't'
-    if expects_plain == nil and KEYS[index + 1] and size <= LONGEST_PLAIN and string.byte(dump) == 0 then
+    if expects_plain == nil and KEYS[index + 1] and size <= longest_plain and string.byte(dump) == 0 then
       expects_plain = not try('MGET', key).err
     end
   end
@@ -166,7 +166,7 @@ if step == 'copy' then
   copies[1] = table.concat(letters)
   return copies
 elseif step == 'expire' then
-  local ttl, spread, turn = tonumber(ARGV[8]), tonumber(ARGV[9]), tonumber(ARGV[11])
+  local ttl, spread, turn = tonumber(ARGV[8]), tonumber(ARGV[9]), tonumber(ARGV[12])
   for index = 1, count do
     -- Steps of the golden ratio fill the spread evenly, however many keys there are.
     turn = (turn + 0.6180339887) % 1

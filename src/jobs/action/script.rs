@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::batch::Step;
 use super::{Copies, IdleTrust, Terrain};
+use crate::backup::Copy;
 use crate::jobs::Spec;
 use crate::keys::Key;
 use crate::upstream::pack;
@@ -18,7 +19,7 @@ static HASH: LazyLock<String> = LazyLock::new(|| redis::Script::new(SOURCE).get_
 const SMALLEST_ELEMENT: u64 = 8;
 
 pub(super) struct Script {
-    arguments: [String; 9],
+    arguments: [String; 10],
     compares_copies: bool,
     idle: IdleTrust,
     since: Instant,
@@ -65,6 +66,7 @@ impl Script {
             text(size_over.map(samples)),
             text(numbers.map(|numbers| numbers.0)),
             text(numbers.map(|numbers| numbers.1)),
+            Copy::LONGEST_PLAIN.to_string(),
         ];
         Self {
             arguments,

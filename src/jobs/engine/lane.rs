@@ -101,14 +101,19 @@ impl Lanes<'_> {
         is_same: impl Fn(&Info) -> bool,
     ) -> Result<Wire<'a>, Interrupt> {
         let job = self.sweep.job;
-        let mut link = job.deployment.dialer().connect(node.endpoint(), job.spec.db(), "job")?;
+        let mut link = job.connect(node.endpoint())?;
         if !is_same(&link.info(&IDENTITY)?) {
-            return Err(Interrupt::Rescan(Hold::Topology {
-                detail: "the server has changed".into(),
-            }));
+            return Err(Interrupt::Rescan(Hold::server_changed()));
         }
         let max_share = job.spec.limits.max_share.map(|share| share.fraction());
-        Ok(Wire { link, node, gauges: self.gauges, stopping: &job.stopping, max_share })
+        Ok(Wire {
+            link,
+            node,
+            gauges: self.gauges,
+            stopping: &job.stopping,
+            max_share,
+            is_deleting: false,
+        })
     }
 
     /// Keeps a backup's DUMP from resetting idle times, where the server allows that.

@@ -48,7 +48,7 @@ impl<'a> Shard<'a> {
     ) -> Result<(), Interrupt> {
         let job = sweep.job;
         let primary = job.deployment.node(endpoint).begin_use();
-        let mut link = job.deployment.dialer().connect(endpoint, job.spec.db(), "job")?;
+        let mut link = job.connect(endpoint)?;
         let partitions = link.info(&["route"])?.partitions();
         let mut shard =
             Self { sweep, endpoint, is_cluster, gauges, link, follower: None, partitions };
@@ -186,9 +186,7 @@ impl<'a> Shard<'a> {
     }
 
     fn follow(&self, replica: &Endpoint) -> Result<Follower, Interrupt> {
-        let job = self.sweep.job;
-        let link = job.deployment.dialer().connect(replica, job.spec.db(), "job")?;
-        Ok(Follower { endpoint: replica.clone(), link })
+        Ok(Follower { endpoint: replica.clone(), link: self.sweep.job.connect(replica)? })
     }
 
     /// Picks a replica, and waits until it has all that the primary had at `sight`.
@@ -221,9 +219,7 @@ impl<'a> Shard<'a> {
         if !sight.upholds(pass)
             || replica.map(|(id, _)| id) != pass.replica.clone().map(|(_, id)| id)
         {
-            return Err(Interrupt::Rescan(Hold::Topology {
-                detail: "the server has changed".into(),
-            }));
+            return Err(Interrupt::Rescan(Hold::server_changed()));
         }
         let unsettled = Slots::all().without(&sight.settled_slots());
         let narrow = |pass: &mut Pass| pass.slots = pass.slots.without(&unsettled);

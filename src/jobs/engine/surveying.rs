@@ -105,7 +105,7 @@ fn measure(job: &Job) -> Result<Extent, Interrupt> {
     for primary in
         job.deployment.discover()?.primaries().filter(|primary| !primary.slots.is_empty())
     {
-        let mut link = job.deployment.dialer().connect(&primary.endpoint, job.spec.db(), "job")?;
+        let mut link = job.connect(&primary.endpoint)?;
         let unknown = || {
             Interrupt::Fatal("a sample needs DBSIZE or INFO, and the server forbids both".into())
         };

@@ -182,14 +182,12 @@ impl<'a> Sweep<'a> {
             }));
         }
         for pass in self.passes.snapshot().iter().filter(|pass| pass.is_finished) {
-            let mut link = self.job.deployment.dialer().connect(&pass.primary, 0, "job")?;
+            let mut link = self.job.connect(&pass.primary)?;
             let sight = Sight::take(&mut link, &pass.primary, false, &IDENTITY)?;
             let was_demoted = sight.is_replica() && matches!(self.purpose, Purpose::Change);
             if !sight.is_same_primary(pass) || was_demoted {
                 self.discard(|other| other.primary == pass.primary)?;
-                return Err(Interrupt::Retry(Hold::Topology {
-                    detail: "the server has changed".into(),
-                }));
+                return Err(Interrupt::Retry(Hold::server_changed()));
             }
         }
         Ok(())

@@ -10,7 +10,7 @@ use crate::control::Sizer;
 use crate::jobs::interrupt::Interrupt;
 use crate::jobs::wire::Wire;
 use crate::keys::Key;
-use crate::upstream::{Fault, pack};
+use crate::upstream::{EMPTY_SCAN, Fault, pack};
 
 const LARGEST_COUNT: usize = 20_000;
 /// Below this a SCAN costs no less, because its fixed cost dominates.
@@ -123,7 +123,7 @@ impl<'a> Scanner<'a> {
         // A page takes long to parse. An empty one before it shows at once that the server is done.
         let is_marked = count >= MARKED_COUNT && partition.is_none();
         if is_marked {
-            pack(&mut self.packed, ["SCAN", "0", "MATCH", "", "COUNT", "1"].map(str::as_bytes));
+            pack(&mut self.packed, EMPTY_SCAN.map(str::as_bytes));
         }
         for cursor in cursors {
             pack(&mut self.packed, [b"SCAN", cursor.as_bytes()].into_iter().chain(options.clone()));

@@ -161,12 +161,15 @@ impl Store {
         Ok(record.report)
     }
 
-    /// Forgets old jobs, but never one that has changes left to make or that is running.
+    /// Forgets old jobs, but not those that someone may still want to resume.
     pub(super) fn prune(&self) {
         let folders = self.folders();
         for &id in &folders[..folders.len().saturating_sub(HISTORY)] {
-            let is_unfinished = |report: Report| {
-                !report.dry_run && matches!(report.state, State::Paused | State::Interrupted)
+            let is_unfinished = |report: Report| match report.state {
+                State::Paused | State::Interrupted => !report.dry_run,
+                // A policy's next run takes the place of one that failed.
+                State::Failed => report.changed + report.unconfirmed > 0 && report.policy.is_none(),
+                _ => false,
             };
             if !self.is_claimed(id) && !self.report(id).is_ok_and(is_unfinished) {
                 self.claim(id).map(Folder::remove).ok();

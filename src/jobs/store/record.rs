@@ -75,7 +75,26 @@ impl Record {
             crc32fast::hash(job.get().as_bytes()) == crc32,
             "it is damaged: the checksum is wrong"
         );
-        serde_json::from_str(job.get()).context("it is damaged")
+        let mut record: Self = serde_json::from_str(job.get()).context("it is damaged")?;
+        // Not every file of this version has the field.
+        record.report.is_from_list = record.spec.select.keys_from.is_some();
+        Ok(record)
+    }
+
+    /// Opens the ledger for another run, and says what a crash has cost.
+    pub(in crate::jobs) fn reopen(&mut self) {
+        if self.ledger.is_open && !self.report.dry_run {
+            self.note(
+                "the process was killed once, so `changed` lacks up to its last second".into(),
+            );
+        }
+        let forfeited = self.ledger.reopen();
+        if forfeited > 0 {
+            self.note(format!(
+                "{} of --limit may have been changed in a crash, and count as spent",
+                crate::units::keys(forfeited)
+            ));
+        }
     }
 
     pub(in crate::jobs) fn note(&mut self, note: String) {
