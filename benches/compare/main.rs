@@ -60,6 +60,8 @@ fn main() -> Result<()> {
         );
     };
     rig::pin(std::process::id(), rig::CLIENT_CORE)?;
+    // All that is measured inherits this, and so waits less for the machine's own threads.
+    rustix::process::setpriority_process(None, -20)?;
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
     benchmark()

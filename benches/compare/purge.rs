@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::peers::{PEER_TIME, python_trial, xargs_trial};
 use crate::rig::{MILLION, Rig, for_each, memory};
-use crate::trial::{Trial, best_holding, heading, median, print_ratio};
+use crate::trial::{Trial, best_holding, heading, median, print_ratio, timed};
 
 pub const PURGE: &str = "purge --prefix dead: --execute";
 
@@ -25,6 +25,13 @@ fn ours(rig: &Rig) -> Result<Trial> {
     Ok(trial)
 }
 
+/// Its clients go straight to the server, as the peers' do.
+fn with_no_sidecar(rig: &Rig) -> Result<Trial> {
+    refill(rig)?;
+    let words = format!("{PURGE} --upstream {} --target 1ms", rig.direct);
+    Trial::run(rig, "slacktide --upstream", &rig.direct, || timed(|| Ok(rig.job(&words)?.changed)))
+}
+
 pub fn alone() -> Result<()> {
     let rig = Rig::start(MILLION)?;
     heading();
@@ -37,6 +44,7 @@ pub fn against_peers() -> Result<()> {
     let rig = Rig::start(MILLION)?;
     heading();
     let (mut own, mut xargs, mut loops) = (vec![ours(&rig)?], Vec::new(), Vec::new());
+    let mut direct = vec![with_no_sidecar(&rig)?];
     // slacktide runs between the peers, so that a drift in the machine's speed meets both.
     for ((count, batch), loop_count) in
         [(400, 400), (700, 800), (1000, 1000), (1400, 1400)].into_iter().zip([500, 800, 1100, 1500])
@@ -46,6 +54,7 @@ pub fn against_peers() -> Result<()> {
         rig.populate("dead", MILLION)?;
         loops.push(python_trial(&rig, "scan_unlink", loop_count, PEER_TIME)?);
         own.push(ours(&rig)?);
+        direct.push(with_no_sidecar(&rig)?);
     }
     rig.populate("dead", MILLION)?;
     let usual = python_trial(&rig, "pipeline_del", 5000, Duration::MAX)?;
@@ -57,6 +66,9 @@ pub fn against_peers() -> Result<()> {
     for peer in [best_holding(&xargs), &usual, best_holding(&loops)] {
         print_ratio(rate, peer);
     }
+    let rate = median(direct.iter().map(Trial::rate));
+    println!("\nwith --upstream: median {rate:.0} keys/s");
+    print_ratio(rate, best_holding(&loops));
     own.sort_by(|a, b| a.rate().total_cmp(&b.rate()));
     crate::plot::over_time(&usual, &own[own.len() / 2])
 }

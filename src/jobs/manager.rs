@@ -306,5 +306,5 @@ impl Manager {
 /// thread, which new threads inherit; elsewhere this would slow the whole process.
 fn give_way_to_the_relay() {
     #[cfg(target_os = "linux")]
-    rustix::process::setpriority_process(Some(rustix::thread::gettid()), 10).ok();
+    rustix::process::nice(10).ok();
 }
