@@ -43,17 +43,18 @@ impl Pacer {
     }
 
     /// Corrects the booking, and gives how long the slice occupied the server: its round trip, less
-    /// the transit and any wait behind another slice.
+    /// the transit and any wait behind another slice. It has left `deferred` work behind.
     pub(super) fn finish(
         &mut self,
         started: Instant,
+        deferred: Duration,
         allowance: &Allowance,
         now: Instant,
     ) -> Duration {
         let busy =
             now - (started + allowance.transit).max(std::mem::replace(&mut self.last_finish, now));
         self.in_flight -= 1;
-        let earned = started + busy.min(MOST_CHARGED).div_f64(allowance.share);
+        let earned = started + (busy + deferred).min(MOST_CHARGED).div_f64(allowance.share);
         self.next_start = if self.in_flight == 0 { earned } else { self.next_start.max(earned) };
         busy
     }

@@ -105,7 +105,7 @@ fn simulate(seed: u64, target: &str, worlds: &[World]) -> Vec<Second> {
                 let giants = (0..keys).filter(|_| random.f64() < world.giant_keys).count();
                 pacer.start(sizer.cost(keys), &allowance, now);
                 let elapsed = serve(10.0 + keys as f64 * world.key_micros + giants as f64 * 3000.0);
-                let busy = pacer.finish(now, &allowance, now + elapsed);
+                let busy = pacer.finish(now, Duration::ZERO, &allowance, now + elapsed);
                 sizer.learn(keys, busy);
                 seconds[index].keys += keys;
                 demand = Demand::Worked;

@@ -14,6 +14,8 @@ const OVERLONG: f64 = 1.5;
 /// forgotten one slice later.
 #[derive(Debug, Clone)]
 pub struct Sizer {
+    /// Work that the server does after it has replied, which no round trip shows.
+    pub deferred_per_key: Duration,
     /// Keys and seconds of the latest slices, newest first.
     recent: [(f64, f64); RECENT],
     seconds_per_key: f64,
@@ -25,6 +27,7 @@ pub struct Sizer {
 impl Sizer {
     pub fn up_to(largest: usize) -> Self {
         Self {
+            deferred_per_key: Duration::ZERO,
             seconds_per_key: 0.0,
             recent: [(0.0, 0.0); RECENT],
             proven: FIRST_SIZE.min(largest),
@@ -36,12 +39,17 @@ impl Sizer {
         let (slice, (keys, seconds)) = (slice.as_secs_f64(), self.recent[0]);
         // A slice that is not plainly too long says more about chance than about its keys.
         let latest = if seconds > slice * OVERLONG { seconds / keys } else { 0.0 };
-        ((slice / self.seconds_per_key.max(latest)) as usize).clamp(1, self.proven)
+        let per_key = self.seconds_per_key.max(latest) + self.deferred_per_key.as_secs_f64();
+        ((slice / per_key) as usize).clamp(1, self.proven)
     }
 
     /// How long `keys` should occupy the server.
     pub fn cost(&self, keys: usize) -> Duration {
-        Duration::from_secs_f64(self.seconds_per_key * keys as f64)
+        Duration::from_secs_f64(self.seconds_per_key * keys as f64) + self.deferred(keys)
+    }
+
+    pub fn deferred(&self, keys: usize) -> Duration {
+        self.deferred_per_key * keys as u32
     }
 
     pub fn learn(&mut self, keys: usize, busy: Duration) {

@@ -116,12 +116,13 @@ impl Throttle {
 }
 
 impl Turn<'_> {
-    /// Lets the next lane go, and gives how long the slice occupied the server.
-    pub fn end(&mut self) -> Duration {
+    /// Lets the next lane go once the `deferred` work is done too, and gives how long the slice itself
+    /// occupied the server.
+    pub fn end(&mut self, deferred: Duration) -> Duration {
         let Some(started) = self.started.take() else { return Duration::ZERO };
         let mut guard = self.throttle.state.lock();
         let state = &mut *guard;
-        let busy = state.pacer.finish(started, &state.allowance, Instant::now());
+        let busy = state.pacer.finish(started, deferred, &state.allowance, Instant::now());
         state.busy += busy;
         drop(guard);
         if self.throttle.changed.notify_all() > 0 {
@@ -134,6 +135,6 @@ impl Turn<'_> {
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        self.end();
+        self.end(Duration::ZERO);
     }
 }

@@ -129,7 +129,7 @@ impl Wire<'_> {
         let sent = Instant::now();
         *self.gauges.awaiting_since.lock() = Some(sent);
         let replies = self.exchange(packed, commands);
-        let busy = turn.end();
+        let busy = turn.end(sizer.deferred(keys));
         *self.gauges.awaiting_since.lock() = None;
         sizer.learn(keys, busy);
         if let Some(share) = self.max_share {

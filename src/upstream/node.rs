@@ -92,6 +92,8 @@ impl Node {
 
     pub fn begin_use(self: Arc<Self>) -> InUse {
         if self.users.fetch_add(1, Relaxed) == 0 {
+            // The last job's lows say nothing of the keys that have been written since.
+            *self.reclaim.lock() = Reclaim::default();
             self.threads.get().into_iter().flatten().for_each(Thread::unpark);
         }
         InUse(self)

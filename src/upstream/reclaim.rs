@@ -82,6 +82,8 @@ pub(super) struct Reclaim {
     /// A backlog that outlasts one wait is not ours.
     has_waited_in_vain: bool,
     most_backlog: u64,
+    /// Objects that had gone to the background thread by the last look that found it busy.
+    ever_deferred: u64,
 }
 
 impl Reclaim {
@@ -101,8 +103,11 @@ impl Reclaim {
         self.most_backlog =
             ((target.as_secs_f64() * BACKLOG_PER_TARGET_SECOND) as u64).min(LARGEST_BACKLOG);
         let is_falling = self.fall.is_some_and(|(_, seen)| now - seen < LULL);
-        // What a background thread frees is in no proportion to a batch.
-        let is_lazy = info.number::<u64>("lazyfree_pending_objects").is_some_and(|count| count > 0);
+        // What a background thread frees from one look to the next is in no proportion to a batch.
+        let [freed, pending] = ["lazyfreed_objects", "lazyfree_pending_objects"]
+            .map(|field| info.number::<u64>(field).unwrap_or(0));
+        let is_lazy =
+            pending > 0 && freed < std::mem::replace(&mut self.ever_deferred, freed + pending);
         match self.state {
             State::Purging { metadata } => {
                 let backlog = Heap { active, resident, metadata }.backlog();
@@ -137,7 +142,7 @@ impl Reclaim {
         }
     }
 
-    /// Stops until nothing has been deleted for `DECAY`.
+    /// Stops until the next job, or until nothing has been deleted for `DECAY`.
     pub(super) fn give_up(&mut self) {
         self.state = State::Unable;
     }
@@ -267,11 +272,11 @@ mod tests {
     }
 
     #[test]
-    fn what_is_freed_in_the_background_is_left_to_the_allocator() {
+    fn what_takes_long_to_free_in_the_background_is_left_to_the_allocator() {
         let mut server = Server::with_backlog(0);
         server.run(1, MB);
         server.lazy_objects = 5;
-        assert_eq!(server.run(50, MB), "-".repeat(50));
+        assert_eq!(server.run(50, MB), "p".to_owned() + &"-".repeat(49));
     }
 
     #[test]

@@ -154,7 +154,24 @@ fn only_deletes_give_empty_pages_back() {
     stack.job("expire --prefix dead: --ttl 1d --execute");
     assert_eq!(page_purges(&stack), 0);
     assert_eq!(stack.job("purge --prefix dead: --execute")["changed"], 1000);
-    assert!(page_purges(&stack) > 1);
+    let first = page_purges(&stack);
+    assert!(first > 1);
+    stack.server.for_each(1000, "redis.call('SETRANGE', 'dead:' .. i, 100000, 'x')");
+    stack.job("purge --prefix dead: --execute");
+    assert!(page_purges(&stack) > first + 1);
+}
+
+#[test]
+fn large_collections_go_in_smaller_batches_than_their_replies_suggest() {
+    let stack = Stack::over(server(""), "");
+    stack.server.for_each(20_000, "redis.call('ZADD', 'model', i, 'member:' .. i)");
+    stack.server.for_each(150, "redis.call('COPY', 'model', 'dead:' .. i)");
+    let report = stack.job("purge --prefix dead: --execute");
+    assert_eq!(report["changed"], 150);
+    // The first batch has ten keys, and after it four of these fill the longest slice.
+    let calls = stack.server.info("commandstats").text("cmdstat_unlink").unwrap().to_owned();
+    let calls: u64 = calls.split(['=', ',']).nth(1).unwrap().parse().unwrap();
+    assert!(calls > 25, "{calls}");
 }
 
 #[test]
@@ -162,8 +179,10 @@ fn a_purge_goes_on_where_it_may_not_give_pages_back() {
     let stack = with_large_values();
     stack.server.run("ACL SETUSER default -memory");
     assert_eq!(stack.job("purge --prefix dead: --execute --max-rate 2000")["changed"], 1000);
-    let denials = stack.server.info("errorstats");
-    assert_eq!(denials.text("errorstat_NOPERM"), Some("count=1"));
+    // Once for the pages, and once on each connection for a key's size.
+    let errors = stack.server.info("errorstats");
+    let denials = errors.text("errorstat_NOPERM").unwrap().trim_start_matches("count=");
+    assert!(denials.parse::<u64>().unwrap() <= 3, "{denials}");
 }
 
 #[test]

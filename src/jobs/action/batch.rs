@@ -5,13 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use redis::Value;
 
+use super::freeing::Freeing;
 use super::script::Script;
 use super::{Copies, Terrain};
 use crate::backup::Copy;
 use crate::control::Sizer;
-use crate::jobs::Spec;
 use crate::jobs::interrupt::Interrupt;
 use crate::jobs::wire::{Unanswered, Wire};
+use crate::jobs::{Spec, Task};
 use crate::keys::Key;
 use crate::upstream::{Fault, Slots, pack};
 
@@ -87,6 +88,8 @@ pub(super) struct Batcher<'a> {
     /// Tell exactly which keys were missing, at the cost of one UNLINK for each.
     pub is_exact: bool,
     sizer: Sizer,
+    /// Where keys are deleted.
+    freeing: Option<Freeing>,
     /// The script takes only so many large keys at once, and sending more is waste.
     most_useful: usize,
     packed: Vec<u8>,
@@ -117,6 +120,7 @@ impl<'a> Batcher<'a> {
             grouping,
             is_exact: false,
             sizer,
+            freeing: (spec.task == Task::Purge && step == Step::Change).then(Freeing::default),
             most_useful: usize::MAX,
             packed: Vec::new(),
         }
@@ -156,8 +160,13 @@ impl<'a> Batcher<'a> {
         wire.gauges.batch.store(keys.len(), Relaxed);
         let groups = self.group(keys);
         self.packed.clear();
+        let weighed = fastrand::usize(..keys.len());
+        let questions =
+            self.freeing.as_ref().map_or(0, |it| it.ask(&mut self.packed, &keys[weighed]));
         groups.iter().for_each(|group| self.pack(&keys[group.clone()], copies));
-        let replies = wire.slice(&self.packed, groups.len(), keys.len(), &mut self.sizer)?;
+        let commands = questions + groups.len();
+        let mut answers = wire.slice(&self.packed, commands, keys.len(), &mut self.sizer)?;
+        let replies = answers.split_off(questions);
         let mut answered =
             Answered { outcomes: Vec::with_capacity(keys.len()), ..Answered::default() };
         for (group, reply) in groups.into_iter().zip(replies) {
@@ -166,6 +175,10 @@ impl<'a> Batcher<'a> {
                 let outcome = self.recover(fault, group.len(), &mut answered);
                 answered.outcomes.resize(group.end, outcome);
             }
+        }
+        if let Some(freeing) = &mut self.freeing {
+            freeing.learn(&answers, answered.outcomes[weighed] == Outcome::Taken);
+            self.sizer.deferred_per_key = freeing.per_key();
         }
         let left = answered.outcomes.iter().filter(|outcome| **outcome == Outcome::Again).count();
         self.most_useful = if left > 0 {

@@ -3,6 +3,7 @@
 mod back_up;
 mod batch;
 mod change;
+mod freeing;
 mod idle;
 mod inspect;
 mod rehearse;
