@@ -34,6 +34,11 @@ impl<R: BufRead> ListReader<R> {
         self.consumed
     }
 
+    /// The latest key, as it stood in the list.
+    pub fn line(&self) -> &[u8] {
+        &self.text
+    }
+
     pub fn next_key(&mut self) -> Result<Option<Key>, ListError> {
         loop {
             self.text.clear();
@@ -62,9 +67,9 @@ fn read_line(line: &[u8]) -> Result<Option<Key>, &'static str> {
     let text = text.strip_suffix(b"\r").unwrap_or(text);
     if text.trim_ascii().is_empty() {
         Ok(None)
-    } else if text.contains(&0) {
+    } else if memchr::memchr(0, text).is_some() {
         Err("a NUL byte: save the list as UTF-8, not UTF-16, and write NUL in a key as \"\\x00\"")
-    } else if text.contains(&b'\r') {
+    } else if memchr::memchr(b'\r', text).is_some() {
         Err("a lone carriage return: end lines with LF or CRLF, and write it in a key as \"\\r\"")
     } else if text.trim_ascii_start().starts_with(b"\"") {
         Name::read(text.trim_ascii_start()).map(|name| Some(name.0))

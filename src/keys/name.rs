@@ -1,7 +1,7 @@
 //! Bytes as text that is safe to print and can be read back: redis-cli's quoting.
 
 use std::fmt;
-use std::io::Write;
+
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -41,10 +41,9 @@ impl Name {
                 [b'"', ..] => return Err("text follows the closing quote"),
                 [] | [b'\\'] => return Err("the opening quote is never closed"),
                 [b'\\', b'x', after @ ..] => {
-                    let mut value = [0];
-                    hex::decode_to_slice(after.get(..2).unwrap_or_default(), &mut value)
-                        .map_err(|_| "\\x needs two hex digits")?;
-                    (value[0], &after[2..])
+                    let digit = |index: usize| char::from(*after.get(index)?).to_digit(16);
+                    let (high, low) = digit(0).zip(digit(1)).ok_or("\\x needs two hex digits")?;
+                    ((high * 16 + low) as u8, &after[2..])
                 }
                 [b'\\', letter, after @ ..] => {
                     let escape = ESCAPES.iter().find(|(_, known)| known == letter);
@@ -69,7 +68,8 @@ impl Name {
 
 fn write_text(out: &mut Vec<u8>, bytes: &[u8]) {
     let is_plain = |byte: &u8| byte.is_ascii_graphic() && !matches!(byte, b'"' | b'\'' | b'\\');
-    if !bytes.is_empty() && bytes.iter().all(is_plain) {
+    // With no early exit, this is done many bytes at a time.
+    if bytes.iter().fold(!bytes.is_empty(), |all, byte| all & is_plain(byte)) {
         return out.extend_from_slice(bytes);
     }
     out.push(b'"');
@@ -77,7 +77,7 @@ fn write_text(out: &mut Vec<u8>, bytes: &[u8]) {
         match ESCAPES.iter().find(|(escaped, _)| *escaped == byte) {
             Some(&(_, letter)) => out.extend([b'\\', letter]),
             None if (b' '..=b'~').contains(&byte) => out.push(byte),
-            None => write!(out, "\\x{byte:02x}").expect("writing to memory cannot fail"),
+            None => out.extend(byte.escape_ascii()),
         }
     }
     out.push(b'"');

@@ -164,13 +164,9 @@ impl<'a> Shard<'a> {
         }
         if let Some(listed) = listed {
             self.sweep.draw(None, 0, 0)?;
-            let list = job
-                .folder
-                .list()
-                .metadata()
-                .map_err(|error| Interrupt::disk("read the job's key list", error))?;
-            let share = if self.is_cluster { None } else { Some(listed) };
-            return Ok((share, vec![Part::List { offset: 0, length: list.len() }]));
+            // A limit takes the first keys of a list.
+            let parts = Part::of_list(&job.folder.list(), job.spec.limits.limit.is_some())?;
+            return Ok(((!self.is_cluster).then_some(listed), parts));
         }
         let link = self.follower.as_mut().map_or(&mut self.link, |follower| &mut follower.link);
         let size = link.key_count(job.spec.db())?;

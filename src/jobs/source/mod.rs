@@ -46,10 +46,13 @@ pub(super) enum Part {
         next: u64,
         last: u64,
     },
-    /// The job's own copy of a key list.
+    /// The bytes from `first` up to `end` of the job's own copy of a key list.
     List {
+        #[serde(default)]
+        first: u64,
         offset: u64,
-        length: u64,
+        #[serde(rename = "length")]
+        end: u64,
     },
     Backup {
         offset: u64,
@@ -131,7 +134,9 @@ impl Part {
             Self::Range { layout: Layout::Hashed, first, next, last } => {
                 Some((next - first) as f64 / (last - first) as f64)
             }
-            Self::List { offset, length } => Some(offset as f64 / length.max(1) as f64),
+            Self::List { first, offset, end } => {
+                Some((offset - first) as f64 / (end - first).max(1) as f64)
+            }
             Self::Ended => Some(1.0),
             Self::Backup { offset, length, direction } => {
                 let passed =
@@ -184,7 +189,7 @@ impl<'a> Source<'a> {
             Part::Range { layout, next, last, .. } => {
                 self.scanner.range(*layout, next, *last, wire)?
             }
-            Part::List { offset, .. } => self.list.read(offset, wanted)?,
+            Part::List { offset, end, .. } => self.list.read(offset, *end, wanted)?,
             Part::Head { cursor, partition, left } => {
                 let (mut keys, examined, has_ended) =
                     self.scanner.opaque(cursor, Some(*partition), wire)?;

@@ -8,13 +8,14 @@ use super::{Journal, Record};
 use crate::files;
 use crate::jobs::ledger::Ledger;
 use crate::jobs::{JobId, Stop};
-use crate::keys::{ListError, ListReader, Name, write_line};
+use crate::keys::{ListError, ListReader, Name};
 
 pub(super) const STATE: &str = "state.json";
 pub(super) const LOCK: &str = "lock";
 const REQUEST: &str = "request";
 const LIST: &str = "keys";
 const JOURNALS: &str = "in-flight";
+const BUFFER: usize = 64 << 10;
 
 #[derive(Debug)]
 pub struct Folder {
@@ -64,13 +65,11 @@ impl Folder {
     /// Copies a key list in, so that all of it is known to be readable before any change, and later
     /// edits cannot shift a checkpoint. Gives the number of keys.
     pub fn import_list(&self, source: &Path) -> Result<u64, ListError> {
-        let mut reader = ListReader::new(BufReader::new(File::open(source)?));
-        let mut copy = BufWriter::new(files::private().create_new(true).open(self.list())?);
-        let (mut keys, mut line) = (0, Vec::new());
-        while let Some(key) = reader.next_key()? {
-            line.clear();
-            write_line(&mut line, &key);
-            copy.write_all(&line)?;
+        let mut reader = ListReader::new(BufReader::with_capacity(BUFFER, File::open(source)?));
+        let copy = files::private().create_new(true).open(self.list())?;
+        let (mut copy, mut keys) = (BufWriter::with_capacity(BUFFER, copy), 0);
+        while reader.next_key()?.is_some() {
+            copy.write_all(reader.line())?;
             keys += 1;
         }
         copy.into_inner().map_err(io::Error::from)?.sync_data()?;
