@@ -19,8 +19,11 @@ use crate::trial::timed;
 const IDLE_CONNECTIONS: u64 = 10_000;
 const OTHER_DESCRIPTORS: u64 = 100;
 
-fn ping(rig: &Rig) -> Result<TcpStream> {
-    let mut stream = TcpStream::connect(rig.proxy())?;
+/// The server gives memory back to the system over ten seconds, on its one core.
+const SETTLING: Duration = Duration::from_secs(15);
+
+fn ping(address: &str) -> Result<TcpStream> {
+    let mut stream = TcpStream::connect(address)?;
     stream.write_all(b"PING\r\n")?;
     stream.read_exact(&mut [0; 7])?;
     Ok(stream)
@@ -30,7 +33,7 @@ fn ping(rig: &Rig) -> Result<TcpStream> {
 fn watch(rig: &Rig, name: &str) -> Result<()> {
     let (load, client, mut signals) = (rig.load(&rig.proxy())?, rig.client()?, Vec::new());
     let work = timed(|| {
-        for _ in 0..5 {
+        for _ in 0..10 {
             std::thread::sleep(Duration::from_secs(1));
             signals.extend(client.status()?.servers[0].client_p99_ms);
         }
@@ -47,33 +50,39 @@ pub fn run() -> Result<()> {
     call::<()>(&rig.server, "CONFIG SET maxclients 11000")?;
     call::<()>(&rig.server, "SETRANGE large 999999 x")?;
     refill(&rig)?;
-    rig.job(&format!("{PURGE} --max-rate 10000 --detach"))?;
+    rig.job(&format!("{PURGE} --max-rate 5000 --detach"))?;
     println!(
         "| Beside a purge | client p99, ms | as the sidecar sees it | sidecar, MB |\n|---|--:|--:|--:|"
     );
     watch(&rig, "nothing")?;
-    let churn = || ping(&rig).map(|_| std::thread::sleep(Duration::from_millis(2)));
+    let churn = || ping(&rig.proxy()).map(|_| std::thread::sleep(Duration::from_millis(2)));
     beside(churn, || watch(&rig, "a new connection every 2 ms"))?;
-    let mut stream = ping(&rig)?;
+    let mut stream = ping(&rig.proxy())?;
     stream.write_all(b"*2147483647\r\n")?;
     watch(&rig, "a header of 2^31 - 1 elements")?;
-    stream = ping(&rig)?;
+    stream = ping(&rig.proxy())?;
     stream.write_all(("GET large\r\n".repeat(10_000) + "SET asked 1\r\n").as_bytes())?;
     // The server stalls while it makes these replies, as it does with no proxy.
     await_condition("the replies", || call::<Option<u8>>(&rig.server, "GET asked"))?;
     watch(&rig, "a client that has asked for 10 GB and never reads")?;
     drop(stream);
-    // The server gives those 10 GB back to the system over the next ten seconds.
-    std::thread::sleep(Duration::from_secs(15));
+    std::thread::sleep(SETTLING);
     watch(&rig, "nothing")?;
 
     let limit = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
     let connections = IDLE_CONNECTIONS.min((limit - OTHER_DESCRIPTORS) / 2);
-    let before = memory(rig.sidecar.presence.pid, "VmRSS")?;
-    let _open = (0..connections).map(|_| ping(&rig)).collect::<Result<Vec<_>>>()?;
-    let grown = memory(rig.sidecar.presence.pid, "VmRSS")? - before;
-    let each = grown * 1000.0 / connections as f64;
-    watch(&rig, &format!("{connections} idle connections, {each:.1} kB each"))
+    for (place, address) in [("the proxy", rig.proxy()), ("the server", rig.direct.clone())] {
+        let before = memory(rig.sidecar.presence.pid, "VmRSS")?;
+        let open = (0..connections).map(|_| ping(&address)).collect::<Result<Vec<_>>>()?;
+        let each =
+            (memory(rig.sidecar.presence.pid, "VmRSS")? - before) * 1000.0 / connections as f64;
+        // It shrinks the buffers of idle clients.
+        std::thread::sleep(SETTLING);
+        watch(&rig, &format!("{connections} idle connections to {place}, {each:.1} kB each"))?;
+        drop(open);
+        std::thread::sleep(SETTLING);
+    }
+    Ok(())
 }
 
 /// With both cores allowed, how the relay's work is spread over its threads.
