@@ -19,17 +19,6 @@ fn shard_of(key: &str) -> usize {
     SHARDS.partition_point(|(_, last)| *last < Slots::of_key(key.as_bytes()))
 }
 
-fn fill(nodes: &[&Server], prefix: &str, count: u64) -> Result<()> {
-    let mut pipelines = [(); 3].map(|()| redis::pipe());
-    for key in (0..count).map(|number| format!("{prefix}:{number}")) {
-        pipelines[shard_of(&key)].cmd("SET").arg(&key).arg("value").ignore();
-    }
-    pipelines
-        .iter()
-        .zip(nodes)
-        .try_for_each(|(pipeline, node)| Ok(pipeline.exec(&mut node.connect()?)?))
-}
-
 /// Keys deleted a second on each node, over `time`.
 fn rates(nodes: &[&Server], time: Duration) -> Result<Vec<f64>> {
     let sizes = || nodes.iter().map(|node| call::<f64>(node, "DBSIZE")).collect::<Result<Vec<_>>>();
@@ -42,25 +31,54 @@ fn rates(nodes: &[&Server], time: Duration) -> Result<Vec<f64>> {
         .collect())
 }
 
+pub struct Cluster {
+    /// Its server is the first shard.
+    pub rig: Rig,
+    others: Vec<Server>,
+}
+
+impl Cluster {
+    pub fn start(live_keys: u64) -> Result<Self> {
+        let mut others =
+            (0..3).map(|_| pinned_server("cluster-enabled yes")).collect::<Result<Vec<_>>>()?;
+        for (node, (first, last)) in others.iter().zip(SHARDS) {
+            call::<()>(node, &format!("CLUSTER ADDSLOTSRANGE {first} {last}"))?;
+            call::<()>(node, &format!("CLUSTER MEET 127.0.0.1 {}", others[0].port))?;
+        }
+        for node in &others {
+            await_condition("the cluster", || {
+                Ok(call::<String>(node, "CLUSTER INFO")?.contains("cluster_state:ok").then_some(()))
+            })?;
+        }
+        let first = others.remove(0);
+        let seed = first.address();
+        let mut rig =
+            Rig::in_front_of(first, &["--upstream", &seed, "--target", "1ms"], live_keys)?;
+        // The measured clients use the first shard, which holds this tag.
+        rig.live_prefix = "{b}live:";
+        let cluster = Self { rig, others };
+        cluster.fill("live", live_keys).map(|()| cluster)
+    }
+
+    fn nodes(&self) -> [&Server; 3] {
+        [&self.rig.server, &self.others[0], &self.others[1]]
+    }
+
+    pub fn fill(&self, prefix: &str, count: u64) -> Result<()> {
+        let mut pipelines = [(); 3].map(|()| redis::pipe());
+        for key in (0..count).map(|number| format!("{prefix}:{number}")) {
+            pipelines[shard_of(&key)].cmd("SET").arg(&key).arg("value").ignore();
+        }
+        pipelines
+            .iter()
+            .zip(self.nodes())
+            .try_for_each(|(pipeline, node)| Ok(pipeline.exec(&mut node.connect()?)?))
+    }
+}
+
 pub fn run() -> Result<()> {
-    let mut others =
-        (0..3).map(|_| pinned_server("cluster-enabled yes")).collect::<Result<Vec<_>>>()?;
-    for (node, (first, last)) in others.iter().zip(SHARDS) {
-        call::<()>(node, &format!("CLUSTER ADDSLOTSRANGE {first} {last}"))?;
-        call::<()>(node, &format!("CLUSTER MEET 127.0.0.1 {}", others[0].port))?;
-    }
-    for node in &others {
-        await_condition("the cluster", || {
-            Ok(call::<String>(node, "CLUSTER INFO")?.contains("cluster_state:ok").then_some(()))
-        })?;
-    }
-    let first = others.remove(0);
-    let seed = first.address();
-    let mut rig = Rig::in_front_of(first, &["--upstream", &seed, "--target", "1ms"], MILLION)?;
-    // The measured clients use the first shard, which holds this tag.
-    rig.live_prefix = "{b}live:";
-    let nodes = [&rig.server, &others[0], &others[1]];
-    fill(&nodes, "live", MILLION)?;
+    let cluster = Cluster::start(MILLION)?;
+    let (rig, nodes) = (&cluster.rig, cluster.nodes());
     let ports: Vec<String> = nodes.iter().map(|node| node.port.to_string()).collect();
     let piped = |count: u32| {
         let scan = format!("redis-cli -p $port --scan --pattern 'dead:*' --count {count}");
@@ -73,18 +91,17 @@ pub fn run() -> Result<()> {
     let (mut own, mut peers) = (Vec::new(), Vec::new());
     // 10 is redis-cli's default.
     for count in [10, 100] {
-        fill(&nodes, "dead", MILLION)?;
-        own.push(Trial::slacktide(&rig, "slacktide", PURGE)?.rate());
-        fill(&nodes, "dead", MILLION)?;
+        cluster.fill("dead", MILLION)?;
+        own.push(Trial::slacktide(rig, "slacktide", PURGE)?.rate());
+        cluster.fill("dead", MILLION)?;
         let name = format!("redis-cli --scan --count {count}, --pipe");
-        peers.push(Trial::run(&rig, &name, &rig.direct, || {
-            timed(|| piped(count).map(|_| MILLION))
-        })?);
+        peers
+            .push(Trial::run(rig, &name, &rig.direct, || timed(|| piped(count).map(|_| MILLION)))?);
     }
     let rate = median(own);
     peers.iter().for_each(|peer| print_ratio(rate, peer));
 
-    fill(&nodes, "dead", 3 * MILLION)?;
+    cluster.fill("dead", 3 * MILLION)?;
     let id: JobId = rig.job(&format!("{PURGE} --detach"))?.id;
     std::thread::sleep(Duration::from_secs(1));
     let calm = rates(&nodes, Duration::from_secs(2))?;

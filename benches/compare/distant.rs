@@ -22,11 +22,15 @@ fn behind(server: Server, address: String) -> Result<Rig> {
     Ok(rig)
 }
 
-pub fn round_trip() -> Result<()> {
+pub fn a_round_trip_away(live_keys: u64) -> Result<Rig> {
     let server = pinned_server("")?;
     let address = delayed(server.address(), ROUND_TRIP)?;
-    let rig = behind(server, address)?;
-    rig.populate("live", MILLION)?;
+    let rig = Rig { live_keys, ..behind(server, address)? };
+    rig.populate("live", live_keys).map(|()| rig)
+}
+
+pub fn round_trip() -> Result<()> {
+    let rig = a_round_trip_away(MILLION)?;
     heading();
     let (mut own, mut lua, mut loops) = (Vec::new(), Vec::new(), Vec::new());
     for count in [400, 700] {

@@ -5,6 +5,7 @@ mod cluster;
 mod conditions;
 mod crowd;
 mod distant;
+mod features;
 mod huge;
 mod overhead;
 mod peers;
@@ -20,6 +21,7 @@ mod stand_ins;
 mod surge;
 mod trial;
 mod undo;
+mod ways;
 mod wide;
 
 use anyhow::{Result, bail};
@@ -39,6 +41,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("cores", crowd::cores),
     ("wide", wide::run),
     ("settings", settings::run),
+    ("interfaces", ways::interfaces),
+    ("deployments", ways::deployments),
     ("overhead", overhead::run),
     ("conditions", conditions::run),
     ("prefixes", conditions::eight_prefixes),

@@ -15,6 +15,7 @@ pub const SERVER_CORE: &str = "0";
 pub const CLIENT_CORE: &str = "1";
 pub const TARGET: Duration = Duration::from_millis(1);
 pub const MILLION: u64 = 1_000_000;
+const CONFIG: &str = "config.toml";
 
 pub struct Rig {
     pub server: Server,
@@ -133,7 +134,11 @@ impl Rig {
 
     pub fn in_front_of(server: Server, flags: &[&str], live_keys: u64) -> Result<Self> {
         let state_dir = tempfile::tempdir()?;
-        let sidecar = Sidecar::start(slacktide().arg("serve").args(flags), state_dir.path())?;
+        let config = state_dir.path().join(CONFIG);
+        std::fs::write(&config, "")?;
+        let mut serve = slacktide();
+        serve.arg("serve").args(flags).arg("--config").arg(config);
+        let sidecar = Sidecar::start(&mut serve, state_dir.path())?;
         Ok(Self {
             direct: server.address(),
             server,
@@ -146,6 +151,10 @@ impl Rig {
             dead_prefix: "dead:",
             noise_limit: TARGET / 2,
         })
+    }
+
+    pub fn config(&self) -> std::path::PathBuf {
+        self.state_dir.path().join(CONFIG)
     }
 
     pub fn proxy(&self) -> String {

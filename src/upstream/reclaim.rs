@@ -121,7 +121,8 @@ impl Reclaim {
             _ => {}
         }
         let is_wanted = self.is_waiting() || (self.state == State::Watching && is_falling);
-        is_wanted && !is_lazy && self.audited.is_none_or(|then| now - then >= AUDIT_EVERY)
+        let gap = if self.has_waited_in_vain { DECAY } else { AUDIT_EVERY };
+        is_wanted && !is_lazy && self.audited.is_none_or(|then| now - then >= gap)
     }
 
     /// Takes in the audit that `observe` has asked for.
@@ -267,8 +268,10 @@ mod tests {
 
     #[test]
     fn a_backlog_that_stays_holds_a_job_only_once() {
-        let run = Server::with_backlog(500 * MB).run(600, MB);
+        let mut server = Server::with_backlog(500 * MB);
+        let run = server.run(600, MB);
         assert_eq!(run, ["-".repeat(10), "w".repeat(120), "-".repeat(470)].concat());
+        assert!(server.audits < 20, "{}", server.audits);
     }
 
     #[test]
