@@ -235,13 +235,17 @@ impl<'a> Shard<'a> {
         let (report, endings) = mpsc::channel();
         let (mut running, mut looked, mut outcome) = (0, Instant::now(), Ok(()));
         let mut was_late = false;
+        // A TLS handshake stalls the server for milliseconds, so they must not come all at once.
+        let uses_tls = self.sweep.job.deployment.dialer().access().address.tls;
+        let most_at_once = if uses_tls { 1 } else { MOST_LANES };
         std::thread::scope(|scope| {
             loop {
                 let depth = lanes.replica.unwrap_or(lanes.primary).throttle().allowance().depth;
                 // A spare lane has its slice ready while another parses its reply, or waits for the disk.
                 let spare = if self.sweep.job.files.backup.is_some() { 2 } else { 1 };
                 let waiting = if outcome.is_ok() { lanes.waiting.lock().len() } else { 0 };
-                for _ in 0..waiting.min((depth + spare).min(MOST_LANES).saturating_sub(running)) {
+                let missing = (depth + spare).min(MOST_LANES).saturating_sub(running);
+                for _ in 0..missing.min(waiting).min(most_at_once) {
                     let report = report.clone();
                     scope.spawn(move || report.send(Interrupt::on_panic(|| lanes.run_one())));
                     running += 1;
