@@ -9,7 +9,7 @@ use crate::sample::{Interval, SampleOptions, SampleReport};
 const SAMPLES: u64 = 4000;
 /// Changing a key costs about as much as walking past this many.
 const WALKS_PER_CHANGE: f64 = 1.5;
-const BYTES_FREED_PER_SECOND: f64 = 2e9;
+const BYTES_FREED_PER_SECOND: f64 = 7e8;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Forecast {

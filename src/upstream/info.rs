@@ -50,6 +50,11 @@ impl Info {
         })
     }
 
+    /// Whether a child process is saving, by `INFO persistence`.
+    pub fn is_forked(&self) -> bool {
+        self.is("rdb_bgsave_in_progress", "1") || self.is("aof_rewrite_in_progress", "1")
+    }
+
     /// The partition ids under `INFO ROUTE`, which GeminiDB indents.
     pub fn partitions(&self) -> usize {
         let ids = self.0.lines().skip_while(|line| line.trim() != "# Route").skip(1);

@@ -52,8 +52,7 @@ fn doubt(info: &Info, policy: &str, threshold: Duration) -> Option<&'static str>
         "aof_current_rewrite_time_sec",
         "aof_last_rewrite_time_sec",
     ];
-    let is_forked =
-        info.is("rdb_bgsave_in_progress", "1") || info.is("aof_rewrite_in_progress", "1");
+
     let longest_fork =
         fork_times.iter().filter_map(|field| info.number::<u64>(field)).max().unwrap_or(0);
     Some(if policy.is_empty() {
@@ -66,7 +65,7 @@ fn doubt(info: &Info, policy: &str, threshold: Duration) -> Option<&'static str>
         "this server has replicas, and does not see reads on them"
     } else if info.number::<i64>("second_repl_offset").is_some_and(|offset| offset >= 0) {
         "this server has been through a failover or restart, and did not see reads before it"
-    } else if (longest_fork + u64::from(is_forked)) * 10 > threshold.as_secs() {
+    } else if (longest_fork + u64::from(info.is_forked())) * 10 > threshold.as_secs() {
         "reads are not recorded during a fork for a save, and a fork lasts over a tenth of --idle-over"
     } else {
         return None;

@@ -32,10 +32,7 @@ pub(super) fn under_way(link: &mut Link, db: u32) -> Result<Option<u64>, Fault> 
     let [Ok(keyspace), Ok(stats)] = &link.exchange(&packed, 2)?[..] else { return Ok(None) };
     let Some(buckets) = buckets_in_rehash(keyspace, stats, db) else { return Ok(None) };
     // While a child process saves, no bucket moves.
-    let saving = link.info(&["persistence"])?;
-    let has_child =
-        saving.is("rdb_bgsave_in_progress", "1") || saving.is("aof_rewrite_in_progress", "1");
-    Ok(Some(buckets).filter(|_| !has_child))
+    Ok((!link.info(&["persistence"])?.is_forked()).then_some(buckets))
 }
 
 /// A table has a power of two of buckets, and in a rehash there are two tables. Servers that count
