@@ -164,7 +164,7 @@ impl<'a> Shard<'a> {
         }
         if let Some(listed) = listed {
             self.sweep.draw(None, 0, 0)?;
-            // A limit takes the first keys of a list.
+            // Under a limit, the start of a list should go first.
             let parts = Part::of_list(&job.folder.list(), job.spec.limits.limit.is_some())?;
             return Ok(((!self.is_cluster).then_some(listed), parts));
         }
