@@ -189,7 +189,8 @@ fn a_purge_goes_on_where_it_may_not_give_pages_back() {
 fn pages_that_someone_else_has_emptied_hold_the_job_and_are_not_purged() {
     let stack = with_large_values();
     stack.server.for_each(600, "redis.call('SETRANGE', 'other:' .. i, 1000000, 'x')");
-    stack.server.for_each(600, "redis.call('DEL', 'other:' .. i)");
+    // Every second one, since some allocators give a large unbroken range back at once.
+    stack.server.for_each(300, "redis.call('DEL', 'other:' .. 2 * i)");
     stack.job("purge --prefix dead: --execute --max-rate 100 --detach");
     stack.await_hold(1, "reclaiming");
     assert_eq!(page_purges(&stack), 0);
