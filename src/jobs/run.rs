@@ -173,6 +173,10 @@ impl Run<'_> {
             walked.unwrap_or_else(|| passes.iter().map(Pass::scanned).sum()).max(report.matched);
         (report.refused, report.missing, report.protected) =
             (tally.refused, tally.missing, tally.protected);
+        if report.is_from_list {
+            // A batch that was cut short is read again, and then finds its own work gone.
+            report.missing = report.missing.min(report.scanned - report.matched);
+        }
         (report.existing, report.expired) = (tally.existing, tally.expired);
 
         let now = (report.seconds, report.matched, report.progress.unwrap_or(0.0));

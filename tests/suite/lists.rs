@@ -56,7 +56,7 @@ fn an_earlier_log_is_never_overwritten() {
 #[test]
 fn the_log_misses_no_deleted_key_through_kills() {
     let mut stack = Stack::filled(60_000);
-    stack.job("purge --prefix dead: --execute --log log --max-rate 30000 --detach");
+    stack.job("purge --prefix dead: --execute --log log --max-rate 20000 --detach");
     for left in [55_000, 40_000, 25_000] {
         crate::support::eventually("deletes", || stack.server.size() < left);
         stack.restart_sidecar();
@@ -65,4 +65,16 @@ fn the_log_misses_no_deleted_key_through_kills() {
     let mut logged = stack.sorted_lines("log");
     logged.dedup();
     assert!(logged.len() == 60_000 && logged.iter().all(|line| line.starts_with("dead:")));
+}
+
+#[test]
+fn a_resumed_list_does_not_count_its_own_work_as_gone() {
+    let stack = Stack::filled(100_000);
+    stack.write("list", (0..100_000).map(|n| format!("dead:{n}\n")).collect::<String>());
+    stack.job("purge --keys-from list --execute --max-rate 20000 --detach");
+    stack.await_changes(1, 10_000);
+    stack.job("pause 1");
+    let report = stack.job("resume 1");
+    assert!(report["changed"] == 100_000 && report["missing"] == 0, "{report}");
+    assert_eq!(stack.server.size(), 100);
 }
