@@ -12,12 +12,10 @@ use super::files::{Files, check_backup};
 use super::intake::{self, Made};
 use super::interrupt::Interrupt;
 use super::job::Job;
-
 use super::store::{Folder, KeyLog, STOP_TIMEOUT};
 use super::{JobError, JobId, PolicyRun, Record, Report, Runner, Spec, State, Stop, Store};
 use crate::backup::Contents;
 use crate::keys::Glob;
-
 use crate::upstream::Deployment;
 use crate::usage::Watchlist;
 

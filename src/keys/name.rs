@@ -1,7 +1,6 @@
 //! Bytes as text that is safe to print and can be read back: redis-cli's quoting.
 
 use std::fmt;
-
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};

@@ -56,7 +56,7 @@ fn an_earlier_log_is_never_overwritten() {
 #[test]
 fn the_log_misses_no_deleted_key_through_kills() {
     let mut stack = Stack::filled(60_000);
-    stack.job("purge --prefix dead: --execute --log log --max-rate 20000 --detach");
+    stack.job("purge --prefix dead: --execute --log log --max-rate 30000 --detach");
     for left in [55_000, 40_000, 25_000] {
         crate::support::eventually("deletes", || stack.server.size() < left);
         stack.restart_sidecar();

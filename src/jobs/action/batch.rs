@@ -165,8 +165,9 @@ impl<'a> Batcher<'a> {
             self.freeing.as_ref().map_or(0, |it| it.ask(&mut self.packed, &keys[weighed]));
         groups.iter().for_each(|group| self.pack(&keys[group.clone()], copies));
         let commands = questions + groups.len();
-        let mut answers = wire.slice(&self.packed, commands, keys.len(), &mut self.sizer)?;
-        let replies = answers.split_off(questions);
+        let mut replies =
+            wire.slice(&self.packed, commands, keys.len(), &mut self.sizer)?.into_iter();
+        let answers: Vec<_> = replies.by_ref().take(questions).collect();
         let mut answered =
             Answered { outcomes: Vec::with_capacity(keys.len()), ..Answered::default() };
         for (group, reply) in groups.into_iter().zip(replies) {

@@ -55,12 +55,9 @@ impl Freeing {
     pub(super) fn learn(&mut self, replies: &[Result<Value, Fault>], was_deleted: bool) {
         if replies.iter().any(|reply| matches!(reply, Err(Fault::Forbidden(_) | Fault::Other(_)))) {
             *self = Self { questions: Questions::None, ..Self::default() };
-        }
-        let (Some(&Ok(Value::Int(bytes))), false) =
-            (replies.first(), self.questions == Questions::None)
-        else {
             return;
-        };
+        }
+        let Some(&Ok(Value::Int(bytes))) = replies.first() else { return };
         let is_large = bytes as u64 >= SMALLEST_DEFERRED;
         let is_slow = match replies.get(1) {
             Some(Ok(Value::BulkString(encoding))) => SLOW_ENCODINGS.contains(&&encoding[..]),
