@@ -45,7 +45,7 @@ impl From<Fault> for Interrupt {
         match fault {
             Fault::Lost(_) => Self::Retry(Hold::Unreachable { error }),
             Fault::Silent => Self::Retry(Hold::NoAnswer),
-            Fault::Passing(_) | Fault::NoScript | Fault::Moved => {
+            Fault::Transient(_) | Fault::NoScript | Fault::Moved => {
                 Self::Retry(Hold::Refused { error })
             }
             Fault::Replacing(_) => Self::Rescan(Hold::Refused { error }),

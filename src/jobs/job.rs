@@ -15,7 +15,7 @@ use super::store::{Folder, KeyLog};
 use super::wire::Wire;
 use super::{Record, Report, Spec, Stop, Task};
 use crate::keys::{Key, Matcher, Name};
-use crate::upstream::{Deployment, Endpoint, Fault, Link};
+use crate::upstream::{BlockingConnection, Deployment, Endpoint, Fault};
 
 const EXAMPLES: usize = 5;
 /// `--max-rate` lets this part of a second's keys go at once.
@@ -81,12 +81,12 @@ impl Job {
     }
 
     /// A connection on the job's db.
-    pub(super) fn connect(&self, server: &Endpoint) -> Result<Link, Fault> {
+    pub(super) fn connect(&self, server: &Endpoint) -> Result<BlockingConnection, Fault> {
         self.deployment.dialer().connect(server, self.spec.db(), "job")
     }
 
     /// For what any server of the deployment can tell.
-    pub(super) fn connect_to_any(&self) -> Result<Link, Fault> {
+    pub(super) fn connect_to_any(&self) -> Result<BlockingConnection, Fault> {
         self.connect(&self.deployment.discover()?.members[0].endpoint)
     }
 

@@ -51,9 +51,11 @@ pub(super) fn begin(
 
 fn watch(job: &Job, list: &Watchlist) -> Result<Watch, String> {
     let table = || -> Result<Arc<KeyTable>, Fault> {
-        let mut link = job.connect_to_any()?;
-        let commands = link.call_if_allowed(&["COMMAND", "COUNT"])?.unwrap_or(0);
-        list.table(commands, || Ok(KeyTable::new(&link.call::<Vec<redis::Value>>(&["COMMAND"])?)))
+        let mut connection = job.connect_to_any()?;
+        let commands = connection.call_if_allowed(&["COMMAND", "COUNT"])?.unwrap_or(0);
+        list.table(commands, || {
+            Ok(KeyTable::new(&connection.call::<Vec<redis::Value>>(&["COMMAND"])?))
+        })
     };
     let table = table().map_err(|fault| format!("COMMAND failed: {fault}"))?;
     let listed =

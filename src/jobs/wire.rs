@@ -8,7 +8,7 @@ use redis::Value;
 
 use super::interrupt::Interrupt;
 use crate::control::{Hold, Sizer};
-use crate::upstream::{Fault, Link, Node, Write, pack};
+use crate::upstream::{BlockingConnection, Fault, Node, Write, pack};
 
 const POLL: Duration = Duration::from_millis(20);
 const SHOWN_AS_UNANSWERED: Duration = Duration::from_millis(500);
@@ -57,7 +57,7 @@ impl From<Unanswered> for Interrupt {
 }
 
 pub(super) struct Wire<'a> {
-    pub link: Link,
+    pub connection: BlockingConnection,
     pub node: &'a Node,
     pub gauges: &'a Gauges,
     pub stopping: &'a AtomicBool,
@@ -93,7 +93,7 @@ impl Wire<'_> {
         while self.gauges.is_rehashing.load(Relaxed) {
             self.sleep(POLL)?;
         }
-        while let Some(hold) = self.node.book_write(&mut self.link, write, patience)? {
+        while let Some(hold) = self.node.book_write(&mut self.connection, write, patience)? {
             *self.gauges.hold.lock() = Some(hold);
             self.sleep(POLL)?;
         }
@@ -142,11 +142,11 @@ impl Wire<'_> {
 
     fn exchange(&mut self, packed: &[u8], commands: usize) -> Result<Replies, Fault> {
         if !(std::mem::take(&mut self.is_deleting) && self.node.purges_pages()) {
-            return self.link.exchange(packed, commands);
+            return self.connection.exchange(packed, commands);
         }
         let mut packed = packed.to_vec();
         pack(&mut packed, [&b"MEMORY"[..], b"PURGE"]);
-        let mut replies = self.link.exchange(&packed, commands + 1)?;
+        let mut replies = self.connection.exchange(&packed, commands + 1)?;
         replies.pop();
         Ok(replies)
     }

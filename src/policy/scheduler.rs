@@ -133,7 +133,10 @@ impl Scheduler {
     fn fullness(&self) -> Result<Option<f64>, Fault> {
         let deployment = self.manager.deployment();
         let of_primary = |member: &Member| {
-            deployment.ask(&member.endpoint, |link| link.info(&["memory"])).ok()?.fullness()
+            deployment
+                .ask(&member.endpoint, |connection| connection.info(&["memory"]))
+                .ok()?
+                .fullness()
         };
         Ok(deployment.discover()?.primaries().filter_map(of_primary).reduce(f64::max))
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use redis::{FromRedisValue, Value};
 
-use super::{Dialer, Endpoint, Fault, Link, Node, Reading, Topology};
+use super::{BlockingConnection, Dialer, Endpoint, Fault, Node, Reading, Topology};
 use crate::control::Target;
 
 type Fields = HashMap<String, Value>;
@@ -17,7 +17,7 @@ pub struct Deployment {
     nodes: Mutex<Nodes>,
     known: Mutex<Option<Topology>>,
     /// Kept between looks, which come twice a second.
-    scouts: Mutex<HashMap<Endpoint, Link>>,
+    scouts: Mutex<HashMap<Endpoint, BlockingConnection>>,
 }
 
 struct Nodes {
@@ -88,9 +88,9 @@ impl Deployment {
             (None, Some(known)) if known.is_cluster => self.ask_cluster(&known)?,
             (None, Some(single)) => single,
             (None, None) => {
-                let mut link = self.dialer.connect(seed, 0, "topology")?;
-                if is_cluster(&mut link)? {
-                    Topology::of_cluster(&mut link, seed)?
+                let mut connection = self.dialer.connect(seed, 0, "topology")?;
+                if is_cluster(&mut connection)? {
+                    Topology::of_cluster(&mut connection, seed)?
                 } else {
                     Topology::single(seed.clone())
                 }
@@ -109,7 +109,7 @@ impl Deployment {
         let seed = &self.dialer.access().address.endpoints[0];
         let mut last = Err(Fault::Silent);
         for endpoint in known.members.iter().map(|member| &member.endpoint).chain([seed]) {
-            last = self.ask(endpoint, |link| Topology::of_cluster(link, endpoint));
+            last = self.ask(endpoint, |connection| Topology::of_cluster(connection, endpoint));
             // A node that was taken out of the cluster knows of no slots.
             if last.as_ref().is_ok_and(|seen| seen.primaries().any(|node| !node.slots.is_empty())) {
                 break;
@@ -120,10 +120,12 @@ impl Deployment {
 
     /// Asks all of them and believes the latest epoch, since any one may be cut off.
     fn ask_sentinels(&self, service: &str) -> Result<Topology, Fault> {
-        let ask = |link: &mut Link| match link.call::<Fields>(&["SENTINEL", "MASTER", service]) {
+        let ask = |connection: &mut BlockingConnection| match connection
+            .call::<Fields>(&["SENTINEL", "MASTER", service])
+        {
             Err(Fault::NeedsPassword) => {
-                self.dialer.log_in(link)?;
-                link.call(&["SENTINEL", "MASTER", service])
+                self.dialer.log_in(connection)?;
+                connection.call(&["SENTINEL", "MASTER", service])
             }
             answer => answer,
         };
@@ -147,7 +149,7 @@ impl Deployment {
     pub fn ask<T>(
         &self,
         endpoint: &Endpoint,
-        ask: impl FnOnce(&mut Link) -> Result<T, Fault>,
+        ask: impl FnOnce(&mut BlockingConnection) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         self.scout(endpoint, || self.dialer.connect(endpoint, 0, "topology"), ask)
     }
@@ -155,13 +157,13 @@ impl Deployment {
     fn scout<T>(
         &self,
         endpoint: &Endpoint,
-        connect: impl FnOnce() -> Result<Link, Fault>,
-        ask: impl FnOnce(&mut Link) -> Result<T, Fault>,
+        connect: impl FnOnce() -> Result<BlockingConnection, Fault>,
+        ask: impl FnOnce(&mut BlockingConnection) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         let kept = self.scouts.lock().remove(endpoint);
-        let mut link = kept.map_or_else(connect, Ok)?;
-        let answer = ask(&mut link)?;
-        self.scouts.lock().insert(endpoint.clone(), link);
+        let mut connection = kept.map_or_else(connect, Ok)?;
+        let answer = ask(&mut connection)?;
+        self.scouts.lock().insert(endpoint.clone(), connection);
         Ok(answer)
     }
 }
@@ -179,19 +181,21 @@ fn sentinel_view(fields: &Fields) -> Option<(u64, Topology)> {
     ))
 }
 
-fn is_cluster(link: &mut Link) -> Result<bool, Fault> {
-    let info = link.info(&["server"])?;
+fn is_cluster(connection: &mut BlockingConnection) -> Result<bool, Fault> {
+    let info = connection.info(&["server"])?;
     let mode = match info.mode() {
         Some(mode) => Some(mode.to_owned()),
         // No ACL can forbid HELLO.
-        None => link.call_if_allowed(&["HELLO", "2"])?.and_then(|fields| field(&fields, "mode")),
+        None => {
+            connection.call_if_allowed(&["HELLO", "2"])?.and_then(|fields| field(&fields, "mode"))
+        }
     };
     match mode.as_deref() {
         Some("sentinel") => {
             Err(Fault::Rejected("this is a sentinel: write redis+sentinel://HOST:PORT/NAME".into()))
         }
         // GeminiDB routes keys by itself, whatever mode it reports.
-        Some("cluster") => Ok(link.info(&["route"])?.partitions() == 0),
+        Some("cluster") => Ok(connection.info(&["route"])?.partitions() == 0),
         _ => Ok(false),
     }
 }

@@ -5,7 +5,7 @@ use redis::{RedisError, ServerError};
 use crate::keys::printable;
 
 /// Errors that pass without anyone's doing.
-const PASSING: [&str; 8] = [
+const TRANSIENT: [&str; 8] = [
     "BUSY",
     "NOREPLICAS",
     "MISCONF",
@@ -34,7 +34,7 @@ pub enum Fault {
     #[error("{0}")]
     Rejected(String),
     #[error("{0}")]
-    Passing(String),
+    Transient(String),
     #[error("{0}")]
     Replacing(String),
     /// This user or this server lacks the command.
@@ -71,11 +71,11 @@ impl Fault {
                 Self::Forbidden(text.split(", with args").next().unwrap_or_default().into())
             }
             "ERR" if says("nknown subcommand") => Self::Forbidden(text),
-            "ERR" if says("max number of clients") => Self::Passing(text),
+            "ERR" if says("max number of clients") => Self::Transient(text),
             "CROSSSLOT" => Self::CrossSlot,
             "MOVED" | "ASK" | "TRYAGAIN" => Self::Moved,
             "NOSCRIPT" => Self::NoScript,
-            _ if PASSING.contains(&code) => Self::Passing(text),
+            _ if TRANSIENT.contains(&code) => Self::Transient(text),
             _ if REPLACING.contains(&code) => Self::Replacing(text),
             _ => Self::Other(text),
         }

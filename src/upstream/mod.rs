@@ -2,10 +2,10 @@
 
 mod address;
 mod deployment;
+mod dialer;
 mod endpoint;
 mod fault;
 mod info;
-mod link;
 mod node;
 mod pressure;
 mod readings;
@@ -16,10 +16,10 @@ mod topology;
 
 pub use address::{Address, Secret};
 pub use deployment::{Deployment, Tuning};
+pub use dialer::{Access, BlockingConnection, Dialer, EMPTY_SCAN, pack};
 pub use endpoint::Endpoint;
 pub use fault::Fault;
 pub use info::Info;
-pub use link::{Access, Dialer, EMPTY_SCAN, Link, pack};
 pub use node::{InUse, Node, Write};
 pub use readings::{Reading, Second};
 pub use slots::Slots;

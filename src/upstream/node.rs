@@ -10,7 +10,9 @@ use parking_lot::Mutex;
 use super::pressure::Pressure;
 use super::readings::{Counters, Distribution, History};
 use super::reclaim::{Heap, Reclaim};
-use super::{Dialer, EMPTY_SCAN, Endpoint, Fault, Info, Link, Reading, Second, Tuning};
+use super::{
+    BlockingConnection, Dialer, EMPTY_SCAN, Endpoint, Fault, Info, Reading, Second, Tuning,
+};
 use crate::control::{Hold, Law, Sensor, Throttle, Window};
 use crate::units::milliseconds;
 
@@ -115,22 +117,23 @@ impl Node {
         Excuse(self)
     }
 
-    /// Books a write, or says why it must wait. Looks at the server through `link`.
+    /// Books a write, or says why it must wait. Looks at the server through `connection`.
     pub fn book_write(
         &self,
-        link: &mut Link,
+        connection: &mut BlockingConnection,
         write: Write,
         patience: Duration,
     ) -> Result<Option<Hold>, Fault> {
         let (mut pressure, now) = (self.pressure.lock(), Instant::now());
         if pressure.needs_a_look(now) || (write.deletes && self.reclaim.lock().needs_a_look(now)) {
-            let info = link.info(&["replication", "memory"])?;
+            let info = connection.info(&["replication", "memory"])?;
             if write.deletes {
-                self.watch_pages(link, &info)?;
+                self.watch_pages(connection, &info)?;
             }
             let mut limits: Option<(String, String)> = None;
             if info.numbered("slave").next().is_some() {
-                limits = link.call_if_allowed(&["CONFIG", "GET", "client-output-buffer-limit"])?;
+                limits =
+                    connection.call_if_allowed(&["CONFIG", "GET", "client-output-buffer-limit"])?;
             }
             pressure.observe(&info, &limits.unwrap_or_default().1, patience, Instant::now());
         }
@@ -145,13 +148,15 @@ impl Node {
         self.reclaim.lock().is_purging(Instant::now())
     }
 
-    fn watch_pages(&self, link: &mut Link, info: &Info) -> Result<(), Fault> {
+    fn watch_pages(&self, connection: &mut BlockingConnection, info: &Info) -> Result<(), Fault> {
         let target = self.throttle.allowance().target;
         if self.reclaim.lock().observe(info, target, Instant::now()) {
-            let stats = link.call_if_allowed::<String>(&["MEMORY", "MALLOC-STATS"])?;
+            let stats = connection.call_if_allowed::<String>(&["MEMORY", "MALLOC-STATS"])?;
             self.reclaim.lock().audit(stats.as_deref().and_then(Heap::parse), Instant::now());
             // The first purge goes alone, so that its backlog is not taken for the cost of keys.
-            if self.purges_pages() && link.call_if_allowed::<()>(&["MEMORY", "PURGE"])?.is_none() {
+            if self.purges_pages()
+                && connection.call_if_allowed::<()>(&["MEMORY", "PURGE"])?.is_none()
+            {
                 self.reclaim.lock().give_up();
             }
         }
@@ -252,12 +257,12 @@ fn govern(node: &Weak<Node>) {
 
 /// Probes come at random times, as a client's requests do, so they cannot fall in step with slices.
 fn probe(node: &Weak<Node>, dialer: &Dialer) {
-    let mut link = None;
+    let mut connection = None;
     let mut words: &[&str] = &["PING"];
     while let Some(node) = node.upgrade() {
         let mut attempt = || {
             let mut open =
-                link.take().map_or_else(|| dialer.connect(&node.endpoint, 0, "probe"), Ok)?;
+                connection.take().map_or_else(|| dialer.connect(&node.endpoint, 0, "probe"), Ok)?;
             let sent = Instant::now();
             let outcome = open.call::<redis::Value>(words);
             match outcome {
@@ -268,7 +273,7 @@ fn probe(node: &Weak<Node>, dialer: &Dialer) {
                 _ => {}
             }
             node.sensor.record_probe(sent.elapsed());
-            link = Some(open);
+            connection = Some(open);
             Ok(())
         };
         let failure = attempt().err();

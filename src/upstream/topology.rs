@@ -1,6 +1,6 @@
 //! Which servers hold which keys. A standalone server is a cluster of one node.
 
-use super::{Endpoint, Fault, Link, Slots};
+use super::{BlockingConnection, Endpoint, Fault, Slots};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Role {
@@ -49,8 +49,11 @@ impl Topology {
     }
 
     /// The cluster as the node at `asked` sees it.
-    pub fn of_cluster(link: &mut Link, asked: &Endpoint) -> Result<Self, Fault> {
-        let text: String = link.call(&["CLUSTER", "NODES"])?;
+    pub fn of_cluster(
+        connection: &mut BlockingConnection,
+        asked: &Endpoint,
+    ) -> Result<Self, Fault> {
+        let text: String = connection.call(&["CLUSTER", "NODES"])?;
         Self::parse(&text, asked).ok_or_else(|| Fault::unexpected("CLUSTER NODES"))
     }
 

@@ -61,7 +61,8 @@ impl<'a> Inspect<'a> {
         wire: &mut Wire,
     ) -> Result<Self, Interrupt> {
         let wants_length = size == SizeKind::Length;
-        if wants_length && wire.link.call_if_allowed::<()>(&["CLIENT", "NO-TOUCH", "ON"])?.is_none()
+        if wants_length
+            && wire.connection.call_if_allowed::<()>(&["CLIENT", "NO-TOUCH", "ON"])?.is_none()
         {
             let why = "--size length needs CLIENT NO-TOUCH (Redis 7.2 or Valkey): without it, STRLEN resets idle times";
             return Err(Interrupt::Fatal(why.into()));

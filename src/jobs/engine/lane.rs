@@ -101,13 +101,13 @@ impl Lanes<'_> {
         is_same: impl Fn(&Info) -> bool,
     ) -> Result<Wire<'a>, Interrupt> {
         let job = self.sweep.job;
-        let mut link = job.connect(node.endpoint())?;
-        if !is_same(&link.info(&IDENTITY)?) {
+        let mut connection = job.connect(node.endpoint())?;
+        if !is_same(&connection.info(&IDENTITY)?) {
             return Err(Interrupt::Rescan(Hold::server_changed()));
         }
         let max_share = job.spec.limits.max_share.map(|share| share.fraction());
         Ok(Wire {
-            link,
+            connection,
             node,
             gauges: self.gauges,
             stopping: &job.stopping,
@@ -120,7 +120,7 @@ impl Lanes<'_> {
     fn copying_touches(&self, wire: &mut Wire) -> Result<bool, Interrupt> {
         let spec = &self.sweep.job.spec;
         let touches = spec.backup.is_some()
-            && wire.link.call_if_allowed::<()>(&["CLIENT", "NO-TOUCH", "ON"])?.is_none();
+            && wire.connection.call_if_allowed::<()>(&["CLIENT", "NO-TOUCH", "ON"])?.is_none();
         if touches && spec.select.idle_over.is_some() && !spec.select.trust_idle {
             return Err(Interrupt::Fatal(
                 "--idle-over with --backup needs CLIENT NO-TOUCH (Redis 7.2 or Valkey), because DUMP resets idle \

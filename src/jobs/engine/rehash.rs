@@ -14,7 +14,7 @@ use crate::jobs::action::{LARGEST_BATCH, LARGEST_BATCH_BYTES};
 use crate::jobs::interrupt::Interrupt;
 use crate::jobs::wire::Wire;
 use crate::keys::Key;
-use crate::upstream::{Fault, Info, Link, pack};
+use crate::upstream::{BlockingConnection, Fault, Info, pack};
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// A smaller table is done within a few stalls.
@@ -24,15 +24,18 @@ const TABLES: [(&str, &str, u64); 2] =
     [("overhead.hashtable.main", "keys", 40), ("overhead.hashtable.expires", "expires", 24)];
 
 /// The buckets of a table of `db` that is being rehashed now.
-pub(super) fn under_way(link: &mut Link, db: u32) -> Result<Option<u64>, Fault> {
+pub(super) fn under_way(
+    connection: &mut BlockingConnection,
+    db: u32,
+) -> Result<Option<u64>, Fault> {
     let mut packed = Vec::new();
     for words in [["INFO", "keyspace"], ["MEMORY", "STATS"]] {
         pack(&mut packed, words.map(str::as_bytes));
     }
-    let [Ok(keyspace), Ok(stats)] = &link.exchange(&packed, 2)?[..] else { return Ok(None) };
+    let [Ok(keyspace), Ok(stats)] = &connection.exchange(&packed, 2)?[..] else { return Ok(None) };
     let Some(buckets) = buckets_in_rehash(keyspace, stats, db) else { return Ok(None) };
     // While a child process saves, no bucket moves.
-    Ok((!link.info(&["persistence"])?.is_forked()).then_some(buckets))
+    Ok((!connection.info(&["persistence"])?.is_forked()).then_some(buckets))
 }
 
 /// A table has a power of two of buckets, and in a rehash there are two tables. Servers that count
@@ -53,7 +56,8 @@ fn buckets_in_rehash(keyspace: &Value, stats: &Value, db: u32) -> Option<u64> {
 /// Looks up one key again and again, until the rehash of `buckets` is over. Changes wait meanwhile.
 pub(super) fn push_through(mut wire: Wire, db: u32, buckets: u64) -> Result<(), Interrupt> {
     // A key that exists is in a slot of this node, and does not count as a miss.
-    let Some(key) = wire.link.call_if_allowed::<Option<Key>>(&["RANDOMKEY"])?.flatten() else {
+    let Some(key) = wire.connection.call_if_allowed::<Option<Key>>(&["RANDOMKEY"])?.flatten()
+    else {
         return Ok(());
     };
     let _excused = wire.node.excuse_stalls();
@@ -75,7 +79,7 @@ fn look_up(wire: &mut Wire, key: &[u8], db: u32, mut left: u64) -> Result<(), In
         }
         left = left.saturating_sub(lookups as u64);
         if looked.elapsed() >= LOOK_EVERY {
-            if under_way(&mut wire.link, db)?.is_none() {
+            if under_way(&mut wire.connection, db)?.is_none() {
                 break;
             }
             looked = Instant::now();

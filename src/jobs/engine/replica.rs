@@ -4,7 +4,7 @@
 use super::sight::{IDENTITY, Sight};
 use crate::control::Hold;
 use crate::jobs::interrupt::Interrupt;
-use crate::upstream::{Endpoint, Info, Link, Role};
+use crate::upstream::{BlockingConnection, Endpoint, Info, Role};
 
 /// The primary's replicas that are in sync, as far as it knows.
 pub(super) fn candidates(primary: &Sight) -> Result<Vec<Endpoint>, Interrupt> {
@@ -27,13 +27,13 @@ pub(super) fn candidates(primary: &Sight) -> Result<Vec<Endpoint>, Interrupt> {
 
 pub(super) struct Follower {
     pub endpoint: Endpoint,
-    pub link: Link,
+    pub connection: BlockingConnection,
 }
 
 impl Follower {
     /// The replica's process and how far it has got, if it follows `primary` now.
     pub(super) fn standing(&mut self, primary: &Sight) -> Result<(String, u64), Interrupt> {
-        let info = self.link.info(&IDENTITY)?;
+        let info = self.connection.info(&IDENTITY)?;
         let follows = info.is("master_link_status", "up")
             && info.text("master_replid") == primary.info.text("master_replid");
         match (info.text("run_id"), info.number("slave_repl_offset")) {

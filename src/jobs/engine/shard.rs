@@ -19,7 +19,7 @@ use crate::jobs::pass::{Pass, Tally};
 use crate::jobs::source::{Layout, Part};
 use crate::jobs::spec::ScanOn;
 use crate::jobs::wire::Gauges;
-use crate::upstream::{Endpoint, Link, Slots};
+use crate::upstream::{BlockingConnection, Endpoint, Slots};
 
 /// How often the server is asked whether the pass still stands.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -32,7 +32,7 @@ pub(super) struct Shard<'a> {
     endpoint: &'a Endpoint,
     is_cluster: bool,
     gauges: &'a Gauges,
-    link: Link,
+    connection: BlockingConnection,
     follower: Option<Follower>,
     /// GeminiDB's, or 0.
     partitions: usize,
@@ -48,10 +48,10 @@ impl<'a> Shard<'a> {
     ) -> Result<(), Interrupt> {
         let job = sweep.job;
         let primary = job.deployment.node(endpoint).begin_use();
-        let mut link = job.connect(endpoint)?;
-        let partitions = link.info(&["route"])?.partitions();
+        let mut connection = job.connect(endpoint)?;
+        let partitions = connection.info(&["route"])?.partitions();
         let mut shard =
-            Self { sweep, endpoint, is_cluster, gauges, link, follower: None, partitions };
+            Self { sweep, endpoint, is_cluster, gauges, connection, follower: None, partitions };
         let (sight, idle) = shard.look()?;
         let Some(pass) = shard.choose_pass(&sight)? else { return Ok(()) };
         let replica =
@@ -65,7 +65,7 @@ impl<'a> Shard<'a> {
             primary: &primary,
             replica: replica.as_deref(),
             keys_walked: pass.size.map_or_else(
-                || shard.link.key_count(job.spec.db()).map(Option::unwrap_or_default),
+                || shard.connection.key_count(job.spec.db()).map(Option::unwrap_or_default),
                 Ok,
             )?,
             settling: Mutex::default(),
@@ -81,7 +81,7 @@ impl<'a> Shard<'a> {
         let select = &self.sweep.job.spec.select;
         let sections =
             if select.idle_over.is_some() { &IdleTrust::SECTIONS[..] } else { &IDENTITY };
-        let sight = Sight::take(&mut self.link, self.endpoint, self.is_cluster, sections)?;
+        let sight = Sight::take(&mut self.connection, self.endpoint, self.is_cluster, sections)?;
         if self.partitions == 0 {
             sight.check_mode()?;
         }
@@ -168,11 +168,14 @@ impl<'a> Shard<'a> {
             let parts = Part::of_list(&job.folder.list(), job.spec.limits.limit.is_some())?;
             return Ok(((!self.is_cluster).then_some(listed), parts));
         }
-        let link = self.follower.as_mut().map_or(&mut self.link, |follower| &mut follower.link);
-        let size = link.key_count(job.spec.db())?;
-        let server = link.info(&["server"])?;
+        let connection = self
+            .follower
+            .as_mut()
+            .map_or(&mut self.connection, |follower| &mut follower.connection);
+        let size = connection.key_count(job.spec.db())?;
+        let server = connection.info(&["server"])?;
         let layout = match self.partitions {
-            0 => Layout::detect(link, &server, size.unwrap_or(0))?,
+            0 => Layout::detect(connection, &server, size.unwrap_or(0))?,
             _ => None,
         };
         Ok(match self.sweep.draw(layout, self.partitions, size.unwrap_or(0))? {
@@ -182,7 +185,7 @@ impl<'a> Shard<'a> {
     }
 
     fn follow(&self, replica: &Endpoint) -> Result<Follower, Interrupt> {
-        Ok(Follower { endpoint: replica.clone(), link: self.sweep.job.connect(replica)? })
+        Ok(Follower { endpoint: replica.clone(), connection: self.sweep.job.connect(replica)? })
     }
 
     /// Picks a replica, and waits until it has all that the primary had at `sight`.
@@ -224,7 +227,7 @@ impl<'a> Shard<'a> {
 
     fn help_with_rehash(&mut self, lanes: &Lanes) -> Result<(), Interrupt> {
         let db = self.sweep.job.spec.db();
-        match rehash::under_way(&mut self.link, db)? {
+        match rehash::under_way(&mut self.connection, db)? {
             Some(buckets) => rehash::push_through(lanes.connect_to_primary()?, db, buckets),
             None => Ok(()),
         }

@@ -2,7 +2,7 @@
 
 use crate::jobs::interrupt::Interrupt;
 use crate::jobs::pass::Pass;
-use crate::upstream::{Endpoint, Fault, Info, Link, Slots, Topology};
+use crate::upstream::{BlockingConnection, Endpoint, Fault, Info, Slots, Topology};
 
 /// The INFO sections that `process` reads.
 pub(super) const IDENTITY: [&str; 2] = ["server", "replication"];
@@ -21,13 +21,13 @@ pub(super) struct Sight {
 
 impl Sight {
     pub(super) fn take(
-        link: &mut Link,
+        connection: &mut BlockingConnection,
         endpoint: &Endpoint,
         is_cluster: bool,
         sections: &[&str],
     ) -> Result<Self, Fault> {
-        let info = link.info(sections)?;
-        let cluster = is_cluster.then(|| Topology::of_cluster(link, endpoint)).transpose()?;
+        let info = connection.info(sections)?;
+        let cluster = is_cluster.then(|| Topology::of_cluster(connection, endpoint)).transpose()?;
         Ok(Self { info, cluster })
     }
 

@@ -105,12 +105,12 @@ fn measure(job: &Job) -> Result<Extent, Interrupt> {
     for primary in
         job.deployment.discover()?.primaries().filter(|primary| !primary.slots.is_empty())
     {
-        let mut link = job.connect(&primary.endpoint)?;
+        let mut connection = job.connect(&primary.endpoint)?;
         let unknown = || {
             Interrupt::Fatal("a sample needs DBSIZE or INFO, and the server forbids both".into())
         };
-        keys += link.key_count(job.spec.db())?.ok_or_else(unknown)?;
-        infos.push(link.info(&["memory", "keyspace"])?);
+        keys += connection.key_count(job.spec.db())?.ok_or_else(unknown)?;
+        infos.push(connection.info(&["memory", "keyspace"])?);
     }
     Ok(Extent { keys, memory: memory(&infos, job.spec.db()) })
 }

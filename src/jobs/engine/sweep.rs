@@ -182,8 +182,8 @@ impl<'a> Sweep<'a> {
             }));
         }
         for pass in self.passes.snapshot().iter().filter(|pass| pass.is_finished) {
-            let mut link = self.job.connect(&pass.primary)?;
-            let sight = Sight::take(&mut link, &pass.primary, false, &IDENTITY)?;
+            let mut connection = self.job.connect(&pass.primary)?;
+            let sight = Sight::take(&mut connection, &pass.primary, false, &IDENTITY)?;
             let was_demoted = sight.is_replica() && matches!(self.purpose, Purpose::Change);
             if !sight.is_same_primary(pass) || was_demoted {
                 self.discard(|other| other.primary == pass.primary)?;

@@ -28,7 +28,7 @@ impl<'a> BackupSource<'a> {
         let reader = Reader::open(&restore.file)
             .map_err(|error| Interrupt::disk("read the backup", error))?;
         let time = wire
-            .link
+            .connection
             .call_if_allowed::<(u64, u32)>(&["TIME"])?
             .map(|(seconds, micros)| Duration::new(seconds, micros * 1000));
         let clock = (

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::upstream::{Fault, Info, Link};
+use crate::upstream::{BlockingConnection, Fault, Info};
 
 const SLOT_BITS: u32 = 14;
 const SLOT_MASK: u64 = (1 << SLOT_BITS) - 1;
@@ -33,7 +33,11 @@ impl Layout {
 
     /// The layout is no contract, and a wrong guess would skip keys in silence. So the server must
     /// both be one that is known to have it, and behave accordingly.
-    pub fn detect(link: &mut Link, server: &Info, size: u64) -> Result<Option<Self>, Fault> {
+    pub fn detect(
+        connection: &mut BlockingConnection,
+        server: &Info,
+        size: u64,
+    ) -> Result<Option<Self>, Fault> {
         let Some(layout) = Self::claimed(server) else { return Ok(None) };
         // Too few keys to tell by, and too few to gain from ranges.
         if size < 1000 {
@@ -43,7 +47,7 @@ impl Layout {
         for eighth in 0..8u64 {
             let start = eighth << 61;
             let words = ["SCAN", &layout.cursor(start).to_string(), "MATCH", "", "COUNT", "1"];
-            let page: Option<(String, redis::Value)> = link.call_if_allowed(&words)?;
+            let page: Option<(String, redis::Value)> = connection.call_if_allowed(&words)?;
             match page.and_then(|(cursor, _)| cursor.parse::<u64>().ok()) {
                 Some(0) => {}
                 Some(cursor) if layout.position(cursor) > start => continued += 1,

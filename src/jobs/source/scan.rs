@@ -132,7 +132,7 @@ impl<'a> Scanner<'a> {
         let mut replies =
             wire.slice(&self.packed, awaited, count * cursors.len(), &mut self.sizer)?;
         if is_marked {
-            replies = wire.link.receive(cursors.len())?;
+            replies = wire.connection.receive(cursors.len())?;
         }
         replies
             .into_iter()

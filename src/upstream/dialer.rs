@@ -70,7 +70,7 @@ impl Dialer {
     }
 
     /// A connection that has not logged in, as any client's is at first.
-    pub fn anonymous(&self, endpoint: &Endpoint) -> Result<Link, Fault> {
+    pub fn anonymous(&self, endpoint: &Endpoint) -> Result<BlockingConnection, Fault> {
         let place = match (endpoint.clone(), &self.tls) {
             (Endpoint::Unix(path), _) => ConnectionAddr::Unix(path),
             (Endpoint::Tcp { host, port }, None) => ConnectionAddr::Tcp(host, port),
@@ -89,29 +89,34 @@ impl Dialer {
         let connection = client.get_connection_with_timeout(CONNECT_TIMEOUT)?;
         connection.set_read_timeout(Some(REPLY_TIMEOUT))?;
         connection.set_write_timeout(Some(REPLY_TIMEOUT))?;
-        Ok(Link(connection))
+        Ok(BlockingConnection(connection))
     }
 
     /// A connection that is logged in, on `db`, and named `slacktide-PURPOSE` in CLIENT LIST.
-    pub fn connect(&self, endpoint: &Endpoint, db: u32, purpose: &str) -> Result<Link, Fault> {
-        let mut link = self.anonymous(endpoint)?;
-        self.log_in(&mut link)?;
-        match link.call::<()>(&["CLIENT", "SETNAME", &format!("slacktide-{purpose}")]) {
+    pub fn connect(
+        &self,
+        endpoint: &Endpoint,
+        db: u32,
+        purpose: &str,
+    ) -> Result<BlockingConnection, Fault> {
+        let mut connection = self.anonymous(endpoint)?;
+        self.log_in(&mut connection)?;
+        match connection.call::<()>(&["CLIENT", "SETNAME", &format!("slacktide-{purpose}")]) {
             Ok(()) | Err(Fault::Forbidden(_) | Fault::Other(_)) => {}
             Err(fault) => return Err(fault),
         }
         if db != 0 {
-            link.call::<()>(&["SELECT", &db.to_string()]).map_err(|fault| match fault {
+            connection.call::<()>(&["SELECT", &db.to_string()]).map_err(|fault| match fault {
                 Fault::Forbidden(why) | Fault::Other(why) => {
                     Fault::Rejected(format!("cannot select db {db}: {why}"))
                 }
                 other => other,
             })?;
         }
-        Ok(link)
+        Ok(connection)
     }
 
-    pub(super) fn log_in(&self, link: &mut Link) -> Result<(), Fault> {
+    pub(super) fn log_in(&self, connection: &mut BlockingConnection) -> Result<(), Fault> {
         let password = self.password().map_err(|error| Fault::Rejected(format!("{error:#}")))?;
         let user = self.access.address.user.as_deref();
         if user.is_none() && password.is_none() {
@@ -119,7 +124,7 @@ impl Dialer {
         }
         let password = password.as_ref().map_or("", Secret::reveal);
         let words: Vec<&str> = ["AUTH"].into_iter().chain(user).chain([password]).collect();
-        link.call(&words).map_err(|fault| match fault {
+        connection.call(&words).map_err(|fault| match fault {
             Fault::Other(why) if why.contains("without any password configured") => {
                 Fault::Rejected("a password is given, but the server has none".into())
             }
@@ -133,9 +138,9 @@ impl Dialer {
     }
 }
 
-pub struct Link(redis::Connection);
+pub struct BlockingConnection(redis::Connection);
 
-impl Link {
+impl BlockingConnection {
     /// Sends packed commands in one write, and reads one reply for each.
     pub fn exchange(
         &mut self,
