@@ -40,7 +40,7 @@ pub(super) fn make(
     let access = deployment.dialer().access().clone();
     // A server that was never reached is more likely a slip than an outage.
     match deployment.discover() {
-        Ok(_) | Err(Fault::Transient(_) | Fault::Replacing(_)) => {}
+        Ok(_) | Err(Fault::Transient(_) | Fault::TooManyClients(_) | Fault::Replacing(_)) => {}
         Err(fault) => return Err(anyhow!("cannot use {}: {fault}", access.address).into()),
     }
     store.prune();

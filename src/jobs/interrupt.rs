@@ -45,7 +45,7 @@ impl From<Fault> for Interrupt {
         match fault {
             Fault::Lost(_) => Self::Retry(Hold::Unreachable { error }),
             Fault::Silent => Self::Retry(Hold::NoAnswer),
-            Fault::Transient(_) | Fault::NoScript | Fault::Moved => {
+            Fault::Transient(_) | Fault::TooManyClients(_) | Fault::NoScript | Fault::Moved => {
                 Self::Retry(Hold::Refused { error })
             }
             Fault::Replacing(_) => Self::Rescan(Hold::Refused { error }),
@@ -54,6 +54,11 @@ impl From<Fault> for Interrupt {
             | Fault::Forbidden(_)
             | Fault::KeyForbidden(_)
             | Fault::CrossSlot
+            | Fault::ForbiddenInScript(_)
+            | Fault::KeyExists
+            | Fault::BadPayload(_)
+            | Fault::NoIdleTimes(_)
+            | Fault::WrongType
             | Fault::Other(_) => Self::Fatal(error),
         }
     }

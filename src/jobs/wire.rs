@@ -93,9 +93,19 @@ impl Wire<'_> {
         while self.gauges.is_rehashing.load(Relaxed) {
             self.sleep(POLL)?;
         }
-        while let Some(hold) = self.node.book_write(&mut self.connection, write, patience)? {
-            *self.gauges.hold.lock() = Some(hold);
-            self.sleep(POLL)?;
+        loop {
+            match futures_lite::future::block_on(self.node.book_write(
+                &mut self.connection,
+                write,
+                patience,
+            ))? {
+                crate::upstream::Booking::Booked => break,
+                crate::upstream::Booking::Undecided => self.sleep(Duration::from_millis(1))?,
+                crate::upstream::Booking::Held(hold) => {
+                    *self.gauges.hold.lock() = Some(hold);
+                    self.sleep(POLL)?;
+                }
+            }
         }
         let is_ours = |hold: &mut Hold| {
             matches!(
@@ -142,11 +152,20 @@ impl Wire<'_> {
 
     fn exchange(&mut self, packed: &[u8], commands: usize) -> Result<Replies, Fault> {
         if !(std::mem::take(&mut self.is_deleting) && self.node.purges_pages()) {
-            return self.connection.exchange(packed, commands);
+            return futures_lite::future::block_on(<dyn crate::upstream::Connection>::exchange(
+                &mut self.connection,
+                packed,
+                commands,
+            ));
         }
         let mut packed = packed.to_vec();
         pack(&mut packed, [&b"MEMORY"[..], b"PURGE"]);
-        let mut replies = self.connection.exchange(&packed, commands + 1)?;
+        let mut replies =
+            futures_lite::future::block_on(<dyn crate::upstream::Connection>::exchange(
+                &mut self.connection,
+                &packed,
+                commands + 1,
+            ))?;
         replies.pop();
         Ok(replies)
     }

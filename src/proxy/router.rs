@@ -183,7 +183,7 @@ impl Proxy {
         match self.deployment.dialer().anonymous(server)?.call::<()>(&["PING"]) {
             Err(Fault::NeedsPassword) => Ok(true),
             Err(fault @ (Fault::Lost(_) | Fault::Silent | Fault::Rejected(_))) => Err(fault),
-            Err(Fault::Transient(why)) if why.contains("max number") => Err(Fault::Transient(why)),
+            Err(fault @ Fault::TooManyClients(_)) => Err(fault),
             _ => Ok(false),
         }
     }

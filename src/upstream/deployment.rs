@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_lite::future::block_on;
 use parking_lot::Mutex;
 use redis::{FromRedisValue, Value};
 
@@ -90,7 +91,7 @@ impl Deployment {
             (None, None) => {
                 let mut connection = self.dialer.connect(seed, 0, "topology")?;
                 if is_cluster(&mut connection)? {
-                    Topology::of_cluster(&mut connection, seed)?
+                    block_on(Topology::of_cluster(&mut connection, seed))?
                 } else {
                     Topology::single(seed.clone())
                 }
@@ -109,7 +110,8 @@ impl Deployment {
         let seed = &self.dialer.access().address.endpoints[0];
         let mut last = Err(Fault::Silent);
         for endpoint in known.members.iter().map(|member| &member.endpoint).chain([seed]) {
-            last = self.ask(endpoint, |connection| Topology::of_cluster(connection, endpoint));
+            last = self
+                .ask(endpoint, |connection| block_on(Topology::of_cluster(connection, endpoint)));
             // A node that was taken out of the cluster knows of no slots.
             if last.as_ref().is_ok_and(|seen| seen.primaries().any(|node| !node.slots.is_empty())) {
                 break;
@@ -182,8 +184,9 @@ fn sentinel_view(fields: &Fields) -> Option<(u64, Topology)> {
 }
 
 fn is_cluster(connection: &mut BlockingConnection) -> Result<bool, Fault> {
-    let info = connection.info(&["server"])?;
+    let info = connection.info(&["server", "cluster"])?;
     let mode = match info.mode() {
+        _ if info.is_cluster_node() => Some("cluster".to_owned()),
         Some(mode) => Some(mode.to_owned()),
         // No ACL can forbid HELLO.
         None => {

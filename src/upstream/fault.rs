@@ -1,6 +1,8 @@
 //! What can go wrong with a command, sorted by what to do about it.
 
-use redis::{RedisError, ServerError};
+use std::io;
+
+use redis::ServerError;
 
 use crate::keys::printable;
 
@@ -49,6 +51,22 @@ pub enum Fault {
     Moved,
     #[error("the script is not loaded")]
     NoScript,
+    /// One of our scripts has called a command that this user or this server lacks.
+    #[error("{0}")]
+    ForbiddenInScript(String),
+    /// The server has all the clients that it allows.
+    #[error("{0}")]
+    TooManyClients(String),
+    #[error("the key exists")]
+    KeyExists,
+    /// RESTORE cannot read the value.
+    #[error("{0}")]
+    BadPayload(String),
+    /// Under an LFU policy the server keeps no idle times.
+    #[error("{0}")]
+    NoIdleTimes(String),
+    #[error("the key has another type")]
+    WrongType,
     #[error("{0}")]
     Other(String),
 }
@@ -58,7 +76,8 @@ impl Fault {
         Self::Other(format!("the server's reply to {command} has an unexpected form"))
     }
 
-    fn from_reply(code: &str, details: &str) -> Self {
+    /// The only place that reads the wording of an error.
+    pub(crate) fn from_reply(code: &str, details: &str) -> Self {
         let text = printable(format!("{code} {details}").trim_end());
         let says = |phrase| details.contains(phrase);
         match code {
@@ -71,7 +90,17 @@ impl Fault {
                 Self::Forbidden(text.split(", with args").next().unwrap_or_default().into())
             }
             "ERR" if says("nknown subcommand") => Self::Forbidden(text),
-            "ERR" if says("max number of clients") => Self::Transient(text),
+            "ERR" if says("max number of clients") => Self::TooManyClients(text),
+            "ERR" if says("without any password configured") => {
+                Self::Rejected("a password is given, but the server has none".into())
+            }
+            "ERR" if says("DUMP payload") || says("Bad data") || says("invalid payload") => {
+                Self::BadPayload(text)
+            }
+            "ERR" if says("LFU maxmemory policy is selected") => Self::NoIdleTimes(text),
+            "SLACKTIDE_NEEDS" => Self::ForbiddenInScript(printable(details)),
+            "BUSYKEY" => Self::KeyExists,
+            "WRONGTYPE" => Self::WrongType,
             "CROSSSLOT" => Self::CrossSlot,
             "MOVED" | "ASK" | "TRYAGAIN" => Self::Moved,
             "NOSCRIPT" => Self::NoScript,
@@ -88,20 +117,20 @@ impl From<&ServerError> for Fault {
     }
 }
 
-impl From<RedisError> for Fault {
-    fn from(error: RedisError) -> Self {
+impl From<&io::Error> for Fault {
+    fn from(error: &io::Error) -> Self {
         let text = printable(&error.to_string());
-        // The crate keeps rustls's errors only as text.
-        if text.contains("invalid peer certificate") {
-            Self::Rejected(format!("the server's certificate is not accepted: {text}"))
-        } else if text.contains("received fatal alert") {
-            Self::Rejected(format!(
+        match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+            Some(rustls::Error::InvalidCertificate(_)) => {
+                Self::Rejected(format!("the server's certificate is not accepted: {text}"))
+            }
+            Some(rustls::Error::AlertReceived(_)) => Self::Rejected(format!(
                 "the server refuses our client certificate, or needs one: {text}"
-            ))
-        } else if error.is_timeout() {
-            Self::Silent
-        } else {
-            Self::Lost(text)
+            )),
+            _ if matches!(error.kind(), io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock) => {
+                Self::Silent
+            }
+            _ => Self::Lost(text),
         }
     }
 }

@@ -2,6 +2,18 @@
 
 use std::str::FromStr;
 
+use super::Endpoint;
+
+/// A replica, as its primary sees it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ReplicaLink {
+    pub endpoint: Endpoint,
+    /// How much of the replication stream it has acknowledged.
+    pub offset: u64,
+    /// It is past its full sync.
+    pub is_online: bool,
+}
+
 /// Empty where INFO is forbidden.
 #[derive(Debug, Default, Clone)]
 pub struct Info(String);
@@ -47,6 +59,29 @@ impl Info {
         self.fields().filter_map(move |(field, value)| {
             let number = field.strip_prefix(stem)?.parse().ok()?;
             Some((number, Self(value.replace(',', "\n").replace('=', ":"))))
+        })
+    }
+
+    /// The line of `INFO keyspace` for one db, which an empty db lacks.
+    pub fn db(&self, db: u32) -> Option<Self> {
+        self.numbered("db").find(|(number, _)| *number == db).map(|(_, fields)| fields)
+    }
+
+    /// By `INFO server` and `INFO cluster`. Some services are a cluster whatever their mode says.
+    pub fn is_cluster_node(&self) -> bool {
+        self.mode() == Some("cluster") || self.is("cluster_enabled", "1")
+    }
+
+    /// The replicas in a primary's `INFO replication`.
+    pub fn replicas(&self) -> impl Iterator<Item = ReplicaLink> {
+        self.numbered("slave").map(|(_, fields)| ReplicaLink {
+            endpoint: Endpoint::tcp(
+                fields.text("ip").unwrap_or_default(),
+                fields.number("port").unwrap_or(0),
+            ),
+            offset: fields.number("offset").unwrap_or(0),
+            // Kvrocks gives no state.
+            is_online: fields.text("state").is_none_or(|state| state == "online"),
         })
     }
 

@@ -1,6 +1,6 @@
 //! One server's controller: a thread that probes it and a thread that runs the law.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -10,9 +10,7 @@ use parking_lot::Mutex;
 use super::pressure::Pressure;
 use super::readings::{Counters, Distribution, History};
 use super::reclaim::{Heap, Reclaim};
-use super::{
-    BlockingConnection, Dialer, EMPTY_SCAN, Endpoint, Fault, Info, Reading, Second, Tuning,
-};
+use super::{Connection, Dialer, EMPTY_SCAN, Endpoint, Fault, Info, Reading, Second, Tuning};
 use crate::control::{Hold, Law, Sensor, Throttle, Window};
 use crate::units::milliseconds;
 
@@ -33,6 +31,7 @@ pub struct Node {
     law: Mutex<Law>,
     pressure: Mutex<Pressure>,
     reclaim: Mutex<Reclaim>,
+    is_being_looked_at: AtomicBool,
     history: Mutex<History>,
     probe_error: Mutex<Option<Fault>>,
     users: AtomicUsize,
@@ -45,6 +44,30 @@ pub struct Write {
     /// What it adds to a replica's buffer.
     pub bytes: u64,
     pub deletes: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Booking {
+    Booked,
+    Held(Hold),
+    /// Another connection is asking the server how it stands. Ask again in a moment.
+    Undecided,
+}
+
+/// While one of these lives, no other connection asks the server how it stands.
+struct Looking<'a>(&'a AtomicBool);
+
+impl<'a> Looking<'a> {
+    fn begin(is_taken: &'a AtomicBool) -> Option<Self> {
+        let was_taken = is_taken.swap(true, Relaxed);
+        (!was_taken).then(|| Self(is_taken))
+    }
+}
+
+impl Drop for Looking<'_> {
+    fn drop(&mut self) {
+        self.0.store(false, Relaxed);
+    }
 }
 
 /// While one of these lives, the node is watched closely.
@@ -65,6 +88,7 @@ impl Node {
             law: Mutex::new(law),
             pressure: Mutex::default(),
             reclaim: Mutex::default(),
+            is_being_looked_at: AtomicBool::new(false),
             history: Mutex::default(),
             counters: Counters::default(),
             probe_error: Mutex::default(),
@@ -118,29 +142,45 @@ impl Node {
     }
 
     /// Books a write, or says why it must wait. Looks at the server through `connection`.
-    pub fn book_write(
+    pub async fn book_write(
         &self,
-        connection: &mut BlockingConnection,
+        connection: &mut dyn Connection,
         write: Write,
         patience: Duration,
-    ) -> Result<Option<Hold>, Fault> {
-        let (mut pressure, now) = (self.pressure.lock(), Instant::now());
-        if pressure.needs_a_look(now) || (write.deletes && self.reclaim.lock().needs_a_look(now)) {
-            let info = connection.info(&["replication", "memory"])?;
-            if write.deletes {
-                self.watch_pages(connection, &info)?;
-            }
-            let mut limits: Option<(String, String)> = None;
-            if info.numbered("slave").next().is_some() {
-                limits =
-                    connection.call_if_allowed(&["CONFIG", "GET", "client-output-buffer-limit"])?;
-            }
-            pressure.observe(&info, &limits.unwrap_or_default().1, patience, Instant::now());
+    ) -> Result<Booking, Fault> {
+        let now = Instant::now();
+        let is_stale = self.pressure.lock().needs_a_look(now)
+            || (write.deletes && self.reclaim.lock().needs_a_look(now));
+        if is_stale {
+            let Some(_looking) = Looking::begin(&self.is_being_looked_at) else {
+                return Ok(Booking::Undecided);
+            };
+            self.look(connection, write, patience).await?;
         }
         if write.deletes && self.reclaim.lock().is_waiting() {
-            return Ok(Some(Hold::Reclaiming));
+            return Ok(Booking::Held(Hold::Reclaiming));
         }
-        Ok(pressure.spend(write.bytes))
+        Ok(self.pressure.lock().spend(write.bytes).map_or(Booking::Booked, Booking::Held))
+    }
+
+    async fn look(
+        &self,
+        connection: &mut dyn Connection,
+        write: Write,
+        patience: Duration,
+    ) -> Result<(), Fault> {
+        let info = connection.info(&["replication", "memory"]).await?;
+        if write.deletes {
+            self.watch_pages(connection, &info).await?;
+        }
+        let mut limits: Option<(String, String)> = None;
+        if info.replicas().next().is_some() {
+            let words = ["CONFIG", "GET", "client-output-buffer-limit"];
+            limits = connection.call_if_allowed(&words).await?;
+        }
+        let (_, limits) = limits.unwrap_or_default();
+        self.pressure.lock().observe(&info, &limits, patience, Instant::now());
+        Ok(())
     }
 
     /// Whether deletes that are sent now should be followed by MEMORY PURGE.
@@ -148,15 +188,18 @@ impl Node {
         self.reclaim.lock().is_purging(Instant::now())
     }
 
-    fn watch_pages(&self, connection: &mut BlockingConnection, info: &Info) -> Result<(), Fault> {
+    async fn watch_pages(&self, connection: &mut dyn Connection, info: &Info) -> Result<(), Fault> {
         let target = self.throttle.allowance().target;
-        if self.reclaim.lock().observe(info, target, Instant::now()) {
-            let stats = connection.call_if_allowed::<String>(&["MEMORY", "MALLOC-STATS"])?;
-            self.reclaim.lock().audit(stats.as_deref().and_then(Heap::parse), Instant::now());
+        let wants_audit = self.reclaim.lock().observe(info, target, Instant::now());
+        if !wants_audit {
+            return Ok(());
+        }
+        let stats = connection.call_if_allowed::<String>(&["MEMORY", "MALLOC-STATS"]).await?;
+        self.reclaim.lock().audit(stats.as_deref().and_then(Heap::parse), Instant::now());
+        if self.purges_pages() {
             // The first purge goes alone, so that its backlog is not taken for the cost of keys.
-            if self.purges_pages()
-                && connection.call_if_allowed::<()>(&["MEMORY", "PURGE"])?.is_none()
-            {
+            let purged = connection.call_if_allowed::<()>(&["MEMORY", "PURGE"]).await?;
+            if purged.is_none() {
                 self.reclaim.lock().give_up();
             }
         }

@@ -1,9 +1,8 @@
 //! Load that latency does not show: replicas that fall behind, and the lazy-free queue.
 
-use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::Info;
+use super::{Info, ReplicaWatch};
 use crate::control::Hold;
 
 /// The server's default soft limit on a replica's buffer, for where CONFIG is forbidden.
@@ -11,20 +10,11 @@ const DEFAULT_BUFFER: u64 = 64 << 20;
 /// Each of these objects has at least 64 allocations: some tenths of a second of freeing.
 const MOST_LAZY_FREE: u64 = 10_000;
 const FRESH_FOR: Duration = Duration::from_millis(100);
-/// A full sync shows no progress until it ends, so it gets this many times the patience.
-const SYNC_PATIENCE: u32 = 12;
-
-#[derive(Debug)]
-struct Progress {
-    offset: u64,
-    is_online: bool,
-    since: Instant,
-}
 
 /// Grants bytes of writes from one look at INFO to the next, so no burst can outrun the looks.
 #[derive(Debug, Default)]
 pub(super) struct Pressure {
-    replicas: HashMap<String, Progress>,
+    replicas: ReplicaWatch,
     looked: Option<Instant>,
     room: u64,
     hold: Option<Hold>,
@@ -47,26 +37,16 @@ impl Pressure {
         // The other half is for the application's own writes.
         let most_lag = replica_buffer(buffer_limits) / 2;
         let head: u64 = info.number("master_repl_offset").unwrap_or(0);
-        let mut before = std::mem::take(&mut self.replicas);
-        (self.looked, self.room, self.hold) = (Some(now), most_lag, None);
-        for (_, fields) in info.numbered("slave") {
-            let text = |name| fields.text(name).unwrap_or_default();
-            let replica = format!("{}:{}", text("ip"), text("port"));
-            let (offset, is_online) =
-                (fields.number("offset").unwrap_or(0), fields.is("state", "online"));
-            let unchanged =
-                before.remove(&replica).filter(|p| (p.offset, p.is_online) == (offset, is_online));
-            let progress = unchanged.unwrap_or(Progress { offset, is_online, since: now });
-            let stuck_for = now - progress.since;
-            self.replicas.insert(replica.clone(), progress);
-            let bytes = head.saturating_sub(offset);
-            if !is_online && stuck_for < patience * SYNC_PATIENCE {
-                self.hold = Some(Hold::ReplicaSyncing { replica });
-            } else if is_online && stuck_for < patience {
+        self.looked = Some(now);
+        self.room = most_lag;
+        self.hold = None;
+        for link in self.replicas.observe(info, patience, now).awaited {
+            let bytes = head.saturating_sub(link.offset);
+            if link.is_online {
                 self.room = self.room.min(most_lag.saturating_sub(bytes));
-                if bytes >= most_lag {
-                    self.hold = Some(Hold::ReplicaLag { replica, bytes });
-                }
+            }
+            if !link.is_online || bytes >= most_lag {
+                self.hold = Some(link.hold(head));
             }
         }
         let objects = info.number("lazyfree_pending_objects").unwrap_or(0);
@@ -119,7 +99,7 @@ mod tests {
 
     #[test]
     fn a_replica_that_never_moves_is_waited_for_only_so_long() {
-        for (state, patience) in [("online", PATIENCE), ("send_bulk", PATIENCE * SYNC_PATIENCE)] {
+        for (state, patience) in [("online", PATIENCE), ("send_bulk", PATIENCE * 12)] {
             let (mut pressure, start) = (Pressure::default(), Instant::now());
             for (waited, holds) in [(Duration::ZERO, true), (patience / 2, true), (patience, false)]
             {

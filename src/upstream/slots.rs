@@ -49,6 +49,27 @@ impl Slots {
         self.0.iter_mut().zip(&*other.0).for_each(|(word, other)| *word |= other);
     }
 
+    /// The first slot from `from` on that is a member, or that is none.
+    fn next(&self, mut from: u16, is_member: bool) -> Option<u16> {
+        while from < Self::TOTAL {
+            let word = self.0[usize::from(from / 64)];
+            let wanted = if is_member { word } else { !word } >> (from % 64);
+            if wanted != 0 {
+                return Some(from + wanted.trailing_zeros() as u16);
+            }
+            from = (from / 64 + 1) * 64;
+        }
+        None
+    }
+
+    fn insert_range(&mut self, mut first: u16, last: u16) {
+        while first <= last {
+            let end = last.min(first | 63);
+            self.0[usize::from(first / 64)] |= (u64::MAX >> (63 - (end - first))) << (first % 64);
+            first = end + 1;
+        }
+    }
+
     #[must_use]
     pub fn without(&self, other: &Self) -> Self {
         Self(Box::new(std::array::from_fn(|index| self.0[index] & !other.0[index])))
@@ -64,7 +85,7 @@ impl FromStr for Slots {
         let mut slots = Self::default();
         for range in text.split_whitespace() {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
-            (slot(first)?..=slot(last)?).for_each(|slot| slots.insert(slot));
+            slots.insert_range(slot(first)?, slot(last)?);
         }
         Ok(slots)
     }
@@ -72,12 +93,14 @@ impl FromStr for Slots {
 
 impl fmt::Display for Slots {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let members: Vec<u16> = (0..Self::TOTAL).filter(|slot| self.contains(*slot)).collect();
-        let runs = members.chunk_by(|slot, next| slot + 1 == *next).map(|run| match run {
-            [first, .., last] => format!("{first}-{last}"),
-            _ => run[0].to_string(),
-        });
-        out.write_str(&runs.collect::<Vec<_>>().join(" "))
+        let mut runs = Vec::new();
+        let mut from = 0;
+        while let Some(first) = self.next(from, true) {
+            from = self.next(first, false).unwrap_or(Self::TOTAL);
+            let last = from - 1;
+            runs.push(if first == last { first.to_string() } else { format!("{first}-{last}") });
+        }
+        out.write_str(&runs.join(" "))
     }
 }
 

@@ -43,17 +43,6 @@ impl TlsFiles {
             None => builder.with_no_client_auth(),
         })
     }
-
-    /// The same files, as the redis crate takes them.
-    pub(super) fn for_links(&self) -> Result<redis::TlsCertificates> {
-        let identity = |(cert, key)| -> Result<_> {
-            Ok(redis::ClientTlsConfig { client_cert: read(cert)?, client_key: read(key)? })
-        };
-        Ok(redis::TlsCertificates {
-            client_tls: self.identity()?.map(identity).transpose()?,
-            root_cert: self.ca.as_deref().map(read).transpose()?,
-        })
-    }
 }
 
 /// `None` if `files` has no certificate to serve with.

@@ -1,6 +1,6 @@
 //! Which servers hold which keys. A standalone server is a cluster of one node.
 
-use super::{BlockingConnection, Endpoint, Fault, Slots};
+use super::{Connection, Endpoint, Fault, Slots};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Role {
@@ -34,7 +34,7 @@ pub struct Topology {
 }
 
 impl Topology {
-    pub(super) fn single(endpoint: Endpoint) -> Self {
+    pub fn single(endpoint: Endpoint) -> Self {
         let member = Member {
             id: String::new(),
             alias: endpoint.clone(),
@@ -49,11 +49,11 @@ impl Topology {
     }
 
     /// The cluster as the node at `asked` sees it.
-    pub fn of_cluster(
-        connection: &mut BlockingConnection,
+    pub async fn of_cluster(
+        connection: &mut dyn Connection,
         asked: &Endpoint,
     ) -> Result<Self, Fault> {
-        let text: String = connection.call(&["CLUSTER", "NODES"])?;
+        let text: String = connection.call(&["CLUSTER", "NODES"]).await?;
         Self::parse(&text, asked).ok_or_else(|| Fault::unexpected("CLUSTER NODES"))
     }
 

@@ -269,12 +269,10 @@ impl<'a> Batcher<'a> {
         match (fault, &mut self.command) {
             (Fault::KeyForbidden(why), _) if keys == 1 => return Outcome::Refused(why.into()),
             (Fault::Moved, _) if self.is_cluster => return Outcome::Moved,
-            (Fault::Other(why), Command::Restore { .. }) if why.starts_with("BUSYKEY") => {
+            (Fault::KeyExists, _) => {
                 return Outcome::Existing;
             }
-            (Fault::Other(why), Command::Restore { .. })
-                if why.contains("DUMP payload") || why.contains("Bad data") =>
-            {
+            (Fault::BadPayload(why), _) => {
                 answered.interrupt = Some(Interrupt::Fatal(format!("{TOO_OLD} ({why})")));
             }
             (Fault::KeyForbidden(_), _) => self.grouping = Grouping::OneByOne,
@@ -284,7 +282,7 @@ impl<'a> Batcher<'a> {
             }
             (Fault::CrossSlot, _) if keys > 1 => self.grouping = Grouping::OneByOne,
             (Fault::NoScript, Command::Script(script)) => script.is_loaded = false,
-            (Fault::Forbidden(why), Command::Script(_)) if !why.contains("this job needs") => {
+            (Fault::Forbidden(why), Command::Script(_)) => {
                 let why = format!(
                     "this job needs Lua (EVAL and EVALSHA), which the server forbids: {why}"
                 );

@@ -105,9 +105,7 @@ impl<'a> Inspect<'a> {
             Question::Type | Question::Ttl => ("", true),
         };
         match fault {
-            Fault::Other(why)
-                if question == Question::Idle && why.contains("LFU") && !is_needed =>
-            {
+            Fault::NoIdleTimes(_) if !is_needed => {
                 self.questions[place] = Question::Frequency;
             }
             Fault::Forbidden(why) | Fault::Other(why) if !is_needed => {

@@ -18,7 +18,7 @@ local FORBIDDEN = {'Unknown Redis command', 'nknown command', 'nknown subcommand
 local function failure(reply, command)
   for _, sign in ipairs(FORBIDDEN) do
     if string.find(reply.err, sign, 1, true) then
-      return {err = 'NOPERM this job needs ' .. command .. ', which the server forbids: ' .. reply.err}
+      return {err = 'SLACKTIDE_NEEDS this job needs ' .. command .. ', which the server forbids: ' .. reply.err}
     end
   end
   -- Redis 6.2 puts the script's line before the error's code.

@@ -32,7 +32,11 @@ pub(super) fn under_way(
     for words in [["INFO", "keyspace"], ["MEMORY", "STATS"]] {
         pack(&mut packed, words.map(str::as_bytes));
     }
-    let [Ok(keyspace), Ok(stats)] = &connection.exchange(&packed, 2)?[..] else { return Ok(None) };
+    let [Ok(keyspace), Ok(stats)] = &futures_lite::future::block_on(
+        <dyn crate::upstream::Connection>::exchange(connection, &packed, 2),
+    )?[..] else {
+        return Ok(None);
+    };
     let Some(buckets) = buckets_in_rehash(keyspace, stats, db) else { return Ok(None) };
     // While a child process saves, no bucket moves.
     Ok((!connection.info(&["persistence"])?.is_forked()).then_some(buckets))

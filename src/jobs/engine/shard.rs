@@ -65,7 +65,13 @@ impl<'a> Shard<'a> {
             primary: &primary,
             replica: replica.as_deref(),
             keys_walked: pass.size.map_or_else(
-                || shard.connection.key_count(job.spec.db()).map(Option::unwrap_or_default),
+                || {
+                    futures_lite::future::block_on(<dyn crate::upstream::Connection>::key_count(
+                        &mut shard.connection,
+                        job.spec.db(),
+                    ))
+                    .map(Option::unwrap_or_default)
+                },
                 Ok,
             )?,
             settling: Mutex::default(),
@@ -172,7 +178,10 @@ impl<'a> Shard<'a> {
             .follower
             .as_mut()
             .map_or(&mut self.connection, |follower| &mut follower.connection);
-        let size = connection.key_count(job.spec.db())?;
+        let size = futures_lite::future::block_on(<dyn crate::upstream::Connection>::key_count(
+            connection,
+            job.spec.db(),
+        ))?;
         let server = connection.info(&["server"])?;
         let layout = match self.partitions {
             0 => Layout::detect(connection, &server, size.unwrap_or(0))?,

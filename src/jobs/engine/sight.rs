@@ -27,7 +27,9 @@ impl Sight {
         sections: &[&str],
     ) -> Result<Self, Fault> {
         let info = connection.info(sections)?;
-        let cluster = is_cluster.then(|| Topology::of_cluster(connection, endpoint)).transpose()?;
+        let cluster = is_cluster
+            .then(|| futures_lite::future::block_on(Topology::of_cluster(connection, endpoint)))
+            .transpose()?;
         Ok(Self { info, cluster })
     }
 

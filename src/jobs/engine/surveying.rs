@@ -109,7 +109,11 @@ fn measure(job: &Job) -> Result<Extent, Interrupt> {
         let unknown = || {
             Interrupt::Fatal("a sample needs DBSIZE or INFO, and the server forbids both".into())
         };
-        keys += connection.key_count(job.spec.db())?.ok_or_else(unknown)?;
+        keys += futures_lite::future::block_on(<dyn crate::upstream::Connection>::key_count(
+            &mut connection,
+            job.spec.db(),
+        ))?
+        .ok_or_else(unknown)?;
         infos.push(connection.info(&["memory", "keyspace"])?);
     }
     Ok(Extent { keys, memory: memory(&infos, job.spec.db()) })

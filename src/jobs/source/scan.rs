@@ -132,7 +132,10 @@ impl<'a> Scanner<'a> {
         let mut replies =
             wire.slice(&self.packed, awaited, count * cursors.len(), &mut self.sizer)?;
         if is_marked {
-            replies = wire.connection.receive(cursors.len())?;
+            replies = futures_lite::future::block_on(<dyn crate::upstream::Connection>::receive(
+                &mut wire.connection,
+                cursors.len(),
+            ))?;
         }
         replies
             .into_iter()

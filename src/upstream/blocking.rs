@@ -1,0 +1,167 @@
+//! A `Connection` over a socket. Each call blocks its thread, so its future is never pending.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream, ToSocketAddrs};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_lite::future::block_on;
+use redis::{FromRedisValue, Parser, Value};
+use rustls::{ClientConfig, ClientConnection, StreamOwned};
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use super::{Connection, Endpoint, Fault, Info, Reply};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// Just past the 5 s after which a server that is stuck in a script answers BUSY.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(6);
+
+pub struct BlockingConnection {
+    socket: Arc<Socket>,
+    stream: Box<dyn Stream>,
+    parser: Parser,
+}
+
+/// Ends a connection from another thread, and so any wait for a reply on it.
+pub struct Closer(Weak<Socket>);
+
+trait Stream: Read + Write + Send {}
+
+impl<T: Read + Write + Send> Stream for T {}
+
+struct SharedSocket(Arc<Socket>);
+
+/// Keeps the kind of a failed read, which the parser would turn into text.
+struct Reader<'a> {
+    stream: &'a mut dyn Stream,
+    fault: Option<Fault>,
+}
+
+impl BlockingConnection {
+    pub(super) fn open(endpoint: &Endpoint, tls: Option<Arc<ClientConfig>>) -> io::Result<Self> {
+        let socket = Arc::new(connect(endpoint)?);
+        socket.set_read_timeout(Some(REPLY_TIMEOUT))?;
+        socket.set_write_timeout(Some(REPLY_TIMEOUT))?;
+        let plain = SharedSocket(socket.clone());
+        let stream: Box<dyn Stream> = match (endpoint, tls) {
+            (Endpoint::Tcp { host, .. }, Some(config)) => {
+                let name = host.clone().try_into().map_err(io::Error::other)?;
+                let session = ClientConnection::new(config, name).map_err(io::Error::other)?;
+                Box::new(StreamOwned::new(session, plain))
+            }
+            _ => Box::new(plain),
+        };
+        Ok(Self { socket, stream, parser: Parser::new() })
+    }
+
+    pub fn closer(&self) -> Closer {
+        Closer(Arc::downgrade(&self.socket))
+    }
+
+    pub fn call<T: FromRedisValue>(&mut self, words: &[&str]) -> Result<T, Fault> {
+        block_on(<dyn Connection>::call(self, words))
+    }
+
+    pub fn call_if_allowed<T: FromRedisValue>(
+        &mut self,
+        words: &[&str],
+    ) -> Result<Option<T>, Fault> {
+        block_on(<dyn Connection>::call_if_allowed(self, words))
+    }
+
+    pub fn info(&mut self, sections: &[&str]) -> Result<Info, Fault> {
+        block_on(<dyn Connection>::info(self, sections))
+    }
+
+    fn read_reply(&mut self) -> Result<Reply, Fault> {
+        let mut reader = Reader { stream: &mut *self.stream, fault: None };
+        match self.parser.parse_value(&mut reader) {
+            Ok(Value::ServerError(error)) => Ok(Err(Fault::from(&error))),
+            Ok(value) => Ok(Ok(value)),
+            Err(_) => Err(reader.fault.unwrap_or(Fault::Lost("its reply is not RESP".into()))),
+        }
+    }
+}
+
+#[async_trait]
+impl Connection for BlockingConnection {
+    async fn send(&mut self, packed: &[u8]) -> Result<(), Fault> {
+        let sent = self.stream.write_all(packed).and_then(|()| self.stream.flush());
+        sent.map_err(|error| Fault::from(&error))
+    }
+
+    async fn receive(&mut self, commands: usize) -> Result<Vec<Reply>, Fault> {
+        let mut replies = Vec::with_capacity(commands);
+        for _ in 0..commands {
+            replies.push(self.read_reply()?);
+        }
+        Ok(replies)
+    }
+}
+
+impl Closer {
+    pub fn is_open(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    pub fn close(&self) {
+        if let Some(socket) = self.0.upgrade() {
+            socket.shutdown(Shutdown::Both).ok();
+        }
+    }
+}
+
+fn connect(endpoint: &Endpoint) -> io::Result<Socket> {
+    match endpoint {
+        Endpoint::Unix(path) => {
+            let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+            socket.connect_timeout(&SockAddr::unix(path)?, CONNECT_TIMEOUT)?;
+            Ok(socket)
+        }
+        Endpoint::Tcp { host, port } => {
+            let mut failure = io::Error::other("the host has no address");
+            for address in (&host[..], *port).to_socket_addrs()? {
+                match TcpStream::connect_timeout(&address, CONNECT_TIMEOUT) {
+                    Ok(stream) => return stream.set_nodelay(true).map(|()| stream.into()),
+                    Err(error) => failure = error,
+                }
+            }
+            Err(failure)
+        }
+    }
+}
+
+impl Read for SharedSocket {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            // A read with a timeout is not restarted after a signal.
+            match (&*self.0).read(buffer) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                outcome => return outcome,
+            }
+        }
+    }
+}
+
+impl Write for SharedSocket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        (&*self.0).write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Read for Reader<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let outcome = self.stream.read(buffer);
+        self.fault = match &outcome {
+            Ok(0) => Some(Fault::Lost("the server closed the connection".into())),
+            Ok(_) => None,
+            Err(error) => Some(Fault::from(error)),
+        };
+        outcome
+    }
+}
