@@ -21,7 +21,7 @@ const MOST_EXPECTED: usize = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Frame {
-    Transient,
+    Passing,
     Error,
     Listing(Listing),
 }
@@ -44,7 +44,7 @@ impl Rewriter {
         Self {
             translator: Translator::new(directory, reached_at, server),
             framer: Some(ReplyFramer::default()),
-            frame: Frame::Transient,
+            frame: Frame::Passing,
             replies: 0,
             expected: VecDeque::new(),
             input: BytesMut::new(),
@@ -92,7 +92,7 @@ impl Rewriter {
             let listing = self.expected.front().filter(|(number, _)| *number == self.replies + 1);
             self.frame = match (self.input[0], listing) {
                 (b'-', _) => Frame::Error,
-                (b'>', _) | (_, None) => Frame::Transient,
+                (b'>', _) | (_, None) => Frame::Passing,
                 (_, Some(&(_, listing))) => Frame::Listing(listing),
             };
         }
@@ -101,10 +101,10 @@ impl Rewriter {
         let taken = self.input.len() - rest.len();
         let longest = if self.frame == Frame::Error { LONGEST_REDIRECT } else { LONGEST_LISTING };
         if framed.is_err() || self.held.len() + taken > longest {
-            self.frame = Frame::Transient;
+            self.frame = Frame::Passing;
             output.extend(std::mem::take(&mut self.held));
         }
-        if self.frame == Frame::Transient { &mut *output } else { &mut self.held }
+        if self.frame == Frame::Passing { &mut *output } else { &mut self.held }
             .extend_from_slice(&self.input[..taken]);
         self.input.advance(taken);
         match framed {
@@ -119,7 +119,7 @@ impl Rewriter {
         if self.expected.front().is_some_and(|(number, _)| *number == self.replies) {
             self.expected.pop_front();
         }
-        if self.frame != Frame::Transient {
+        if self.frame != Frame::Passing {
             match self.translate(&self.held) {
                 Ok(translated) => {
                     output.extend(translated);
@@ -133,7 +133,7 @@ impl Rewriter {
     fn translate(&self, frame: &[u8]) -> Result<Vec<u8>, Unknown> {
         match self.frame {
             Frame::Listing(listing) => self.translator.listing(listing, frame),
-            Frame::Error | Frame::Transient => self.translator.error(frame),
+            Frame::Error | Frame::Passing => self.translator.error(frame),
         }
     }
 }
