@@ -4,7 +4,7 @@ use super::hints::Hints;
 use super::sample::with_range;
 use crate::jobs::{Forecast, Report, State, Task};
 use crate::units::{bytes, count, keys, roughly};
-use crate::usage::LiveUse;
+use crate::usage::{Coverage, LiveUse};
 
 pub(super) fn summary(report: &Report, hints: &Hints) -> String {
     let Some(task) = report.task else { return format!("Job {} {}.", report.id, report.state) };
@@ -59,7 +59,7 @@ fn live_use(seen: &LiveUse) -> Vec<String> {
             "No traffic came through the proxy, so nothing is known about use of these keys.".into()
         }
         (0, requests) => format!(
-            "No client used a matching key in {} requests over {}.",
+            "No client used a matching key in {} requests through the proxy over {}.",
             count(requests),
             roughly(seen.seconds)
         ),
@@ -70,11 +70,22 @@ fn live_use(seen: &LiveUse) -> Vec<String> {
             .iter()
             .map(|it| format!("  {} {} from {}", it.command.to_uppercase(), it.key, it.client)),
     );
-    if seen.requests > 0 {
-        let unmeasured = count(seen.unmeasured_connections);
-        lines.push(format!(
-            "Not seen: clients that go round the proxy, and {unmeasured} unmeasured connections."
-        ));
+    match &seen.clients {
+        Some(clients) => lines.extend(coverage(clients)),
+        None if seen.requests > 0 => {
+            lines.push("Not seen: clients that go round the proxy.".into());
+        }
+        None => {}
+    }
+    lines
+}
+
+fn coverage(clients: &Coverage) -> Vec<String> {
+    let mut lines = vec![format!("--if-unused {clients}.")];
+    if !clients.is_complete() {
+        let accepted = if clients.accept_unseen { ", and accepted by --accept-unseen" } else { "" };
+        lines.push(format!("Not seen{accepted}:"));
+        lines.extend(clients.unseen_lines(usize::MAX).iter().map(|line| format!("  {line}")));
     }
     lines
 }

@@ -15,7 +15,7 @@ use crate::backup::Writer;
 use crate::keys::Selection;
 use crate::sample::{SampleOptions, SampleReport};
 use crate::upstream::{Endpoint, Fault};
-use crate::usage::{Posted, Watchlist};
+use crate::usage::{Lookout, Watchlist};
 
 const PUBLISH_EVERY: Duration = Duration::from_millis(100);
 const SAVE_EVERY: Duration = Duration::from_millis(500);
@@ -25,7 +25,7 @@ const TREND: usize = 30;
 struct Run<'a> {
     job: &'a Job,
     began: Instant,
-    watch: Option<Posted>,
+    watch: Option<Arc<Lookout>>,
     /// When sampling was over, if this job does more than sample.
     walk_began: Option<Instant>,
     seconds_before: f64,
@@ -157,7 +157,7 @@ impl Run<'_> {
             .clone()
             .or_else(|| shards.iter().find_map(|shard| shard.hold.clone()));
         report.shards = shards;
-        report.live_use = self.watch.as_ref().map(Posted::seen);
+        report.live_use = self.watch.as_deref().map(Lookout::seen);
         // The sample before a dry run is not its progress.
         if self.walk_began.is_none() && self.job.spec.task != Task::Sample {
             return;
@@ -236,14 +236,9 @@ impl Run<'_> {
         record.report.other_dbs = other_dbs;
         record.report.limit_reached = outcome == Ok(Ending::LimitReached);
         record.ledger.close();
-        let used = record
-            .report
-            .live_use
-            .as_ref()
-            .filter(|seen| seen.uses > 0 && job.spec.limits.if_unused);
-        if let Some(seen) = used.filter(|_| outcome == Ok(Ending::Stopped)) {
-            let note = format!("--if-unused paused the job: {seen}");
-            record.note(note);
+        let objection = self.watch.as_deref().and_then(Lookout::objection);
+        if let Some(objection) = objection.filter(|_| outcome == Ok(Ending::Stopped)) {
+            record.note(format!("--if-unused paused the job: {objection}"));
         }
         let state = match outcome {
             Ok(Ending::Stopped) => Ok(job.asked_stop().unwrap_or(Stop::Pause).state()),

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::keys::{Glob, Name, Selection};
 use crate::sample::SampleOptions;
 use crate::units::{Percent, Size, Span};
+use crate::usage::UnusedGuard;
 
 const DEFAULT_JITTER: f64 = 0.1;
 const DEFAULT_WATCH: Duration = Duration::from_secs(10);
@@ -83,17 +84,23 @@ pub struct Limits {
     /// Which server to walk. Changes and their conditions always go to the primary
     #[arg(long, value_name = "ROLE", default_value = "primary")]
     pub scan_on: ScanOn,
-    /// Watch the proxy's clients first, and change nothing if they use the keys. Later use pauses the job
+    /// Watch the server's clients first, and change nothing if they use the keys or cannot all be seen. Later use pauses the job
     #[arg(long)]
     pub if_unused: bool,
     /// How long --if-unused watches before the first change [default: 10s]
     #[arg(long, value_name = "TIME", requires = "if_unused")]
     pub watch_for: Option<Span>,
+    /// Let --if-unused go on although some clients cannot be seen. A use that it sees still stops the job
+    #[arg(long, requires = "if_unused")]
+    pub accept_unseen: bool,
 }
 
 impl Limits {
-    pub(super) fn unused_for(&self) -> Option<Duration> {
-        self.if_unused.then(|| self.watch_for.map_or(DEFAULT_WATCH, Span::get))
+    pub(super) fn unused_guard(&self) -> Option<UnusedGuard> {
+        self.if_unused.then(|| UnusedGuard {
+            period: self.watch_for.map_or(DEFAULT_WATCH, Span::get),
+            accept_unseen: self.accept_unseen,
+        })
     }
 }
 
@@ -176,6 +183,8 @@ impl Spec {
             "only a purge takes a backup"
         } else if self.limits.if_unused && !removes {
             "--if-unused goes with purge and expire"
+        } else if self.limits.accept_unseen && !self.limits.if_unused {
+            "--accept-unseen goes with --if-unused"
         } else if self.sample.is_some() && !is_sample {
             "sample options go only with the sample task"
         } else if self.expire.is_some() != (self.task == Task::Expire) {
@@ -210,9 +219,11 @@ impl Spec {
             words.extend(shorten.then(|| "--shorten".into()));
         }
         words.extend(self.sample.iter().flat_map(SampleOptions::flags));
-        let Limits { limit, max_rate, max_share, scan_on, if_unused, watch_for } = &self.limits;
+        let Limits { limit, max_rate, max_share, scan_on, if_unused, watch_for, accept_unseen } =
+            &self.limits;
         words.extend(if_unused.then(|| "--if-unused".into()));
         words.extend(watch_for.map(|time| format!("--watch-for {time}")));
+        words.extend(accept_unseen.then(|| "--accept-unseen".into()));
         words.extend(limit.map(|limit| format!("--limit {limit}")));
         words.extend(max_rate.map(|rate| format!("--max-rate {rate}")));
         words.extend(max_share.map(|share| format!("--max-share {share}")));

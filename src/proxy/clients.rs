@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::upstream::Endpoint;
+use crate::usage::{ProxyConnection, ProxyConnections};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ClientInfo {
@@ -31,10 +32,15 @@ pub struct Traffic {
 
 #[derive(Debug)]
 pub(super) struct Client {
+    pub number: u64,
     pub peer: Endpoint,
     pub server: Endpoint,
     pub seen_as: OnceLock<Endpoint>,
     pub is_measured: AtomicBool,
+    /// It waits on a blocking command whose words its relay has.
+    pub is_blocked: AtomicBool,
+    /// It may wait on one, and its relay cannot tell.
+    pub may_block_unseen: AtomicBool,
     /// Close once nothing would be lost.
     pub must_drain: AtomicBool,
     /// Close at once.
@@ -107,14 +113,35 @@ impl Clients {
     }
 }
 
+impl ProxyConnections for Clients {
+    fn to(&self, server: &Endpoint) -> Vec<ProxyConnection> {
+        let open: Vec<Arc<Client>> = self.open.lock().values().cloned().collect();
+        let connection = |client: Arc<Client>| ProxyConnection {
+            number: client.number,
+            seen_as: client.seen_as.get().cloned(),
+            may_block_unseen: client.may_block_unseen.load(Relaxed),
+        };
+        open.into_iter().filter(|client| client.server == *server).map(connection).collect()
+    }
+
+    fn wake_blocked(&self) {
+        for client in self.open.lock().values().filter(|client| client.is_blocked.load(SeqCst)) {
+            client.waker.wake_by_ref();
+        }
+    }
+}
+
 impl Seat {
     pub(super) fn take(&mut self, peer: Endpoint, server: Endpoint, waker: Waker) -> Arc<Client> {
         let mut open = self.clients.open.lock();
         let client = Arc::new(Client {
+            number: self.number,
             peer,
             server,
             seen_as: OnceLock::new(),
             is_measured: AtomicBool::new(true),
+            is_blocked: AtomicBool::new(false),
+            may_block_unseen: AtomicBool::new(false),
             must_drain: AtomicBool::new(self.clients.is_draining.load(SeqCst)),
             is_cut: AtomicBool::new(false),
             waker,

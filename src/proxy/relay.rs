@@ -4,7 +4,7 @@
 
 use std::cell::RefCell;
 use std::pin::{Pin, pin};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
@@ -16,8 +16,8 @@ use super::pipe::{Pipe, poll_read};
 use super::rewrite::Rewriter;
 use super::socket::Stream;
 use crate::control::Sensor;
-use crate::resp::{Pairing, Standing};
-use crate::usage::{Observer, Watchlist};
+use crate::resp::{Blocking, Pairing, Standing};
+use crate::usage::{ObservedClient, Observer, UnseenReason, Watchlist};
 
 /// The most that one direction moves before other connections get their turn.
 const BUFFER: usize = 256 << 10;
@@ -59,6 +59,8 @@ pub(super) struct Relay<'a> {
     to_client: Pipe,
     requests: Requests,
     pairing: Pairing,
+    /// As last published in `orders`.
+    blocking: Blocking,
     is_client_stalled: bool,
     watched: Option<Instant>,
     grace: Option<Pin<Box<Sleep>>>,
@@ -86,6 +88,7 @@ impl<'a> Relay<'a> {
             to_client: Pipe::default(),
             requests: Requests::Flowing,
             pairing: Pairing::default(),
+            blocking: Blocking::No,
             is_client_stalled: false,
             watched: None,
             grace: None,
@@ -123,20 +126,48 @@ impl<'a> Relay<'a> {
     }
 
     fn look_at_requests(&mut self, bytes: &[u8], now: Instant) {
-        let generation = self.watchlist.generation();
-        if std::mem::replace(&mut self.generation, generation) != generation {
-            let is_mid_request = self.pairing.is_mid_request();
-            self.observer = Observer::refresh(
-                self.observer.take(),
-                self.watchlist,
-                &self.orders.peer,
-                is_mid_request,
-            );
-        }
+        self.follow_watchlist();
         self.pairing.sent(bytes, now, self.observer.as_deref_mut(), |number, listing| {
-            self.rewriter.iter_mut().for_each(|rewriter| rewriter.expect(number, listing));
+            if let Some(rewriter) = &mut self.rewriter {
+                rewriter.expect(number, listing);
+            }
         });
-        self.observer.iter_mut().for_each(|observer| observer.flush());
+        if let Some(observer) = &mut self.observer {
+            observer.flush();
+            if self.pairing.is_unframed() && !bytes.is_empty() {
+                observer.report_unseen(UnseenReason::Unframed);
+            }
+        }
+    }
+
+    #[inline]
+    fn follow_watchlist(&mut self) {
+        let generation = self.watchlist.generation();
+        if generation == self.generation {
+            return;
+        }
+        self.generation = generation;
+        let client = ObservedClient {
+            number: self.orders.number,
+            peer: self.orders.peer.clone(),
+            server: self.orders.server.clone(),
+        };
+        self.observer =
+            Observer::refresh(self.observer.take(), self.watchlist, client, &self.pairing);
+    }
+
+    /// A blocked client sends nothing, so a new watch has to wake its relay to learn of its keys.
+    fn publish_blocking(&mut self) {
+        let blocking = self.pairing.blocking();
+        if blocking != self.blocking {
+            self.blocking = blocking;
+            self.orders.is_blocked.store(blocking == Blocking::Yes, SeqCst);
+            self.orders.may_block_unseen.store(blocking == Blocking::Unknown, Relaxed);
+        }
+        // After the store: a watch that found the flag unset is then found here.
+        if blocking == Blocking::Yes {
+            self.follow_watchlist();
+        }
     }
 
     fn poll_replies(&mut self, context: &mut Context, scratch: &mut [u8]) -> Poll<Ending> {
@@ -187,6 +218,10 @@ impl<'a> Relay<'a> {
             None => self.to_client.send(bytes, self.client, context)?,
         }
         self.pairing.received(bytes, |sent| self.sensor.record_client(now - sent));
+        let has_mistaken_db = self.pairing.take_mistaken_db();
+        if has_mistaken_db && let Some(observer) = &self.observer {
+            observer.report_unseen(UnseenReason::RefusedSelect);
+        }
         Ok(())
     }
 
@@ -220,6 +255,7 @@ impl Future for Relay<'_> {
             let _requests_never_end_the_relay = relay.poll_requests(context, scratch);
             relay.poll_replies(context, scratch)
         });
+        relay.publish_blocking();
         let oldest = relay.pairing.oldest_in_flight();
         if oldest != relay.watched {
             relay.sensor.oldest_changed(std::mem::replace(&mut relay.watched, oldest), oldest);

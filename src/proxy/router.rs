@@ -16,6 +16,7 @@ use super::session::Shared;
 use super::socket::Listeners;
 use super::workers::Workers;
 use crate::upstream::{Deployment, Endpoint, Fault, Topology};
+use crate::usage::Watchlist;
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 const NODE_LABEL: &str = "node ";
@@ -56,15 +57,17 @@ impl Proxy {
         let ProxySettings { listen, tls, may_expose, announced_host, threads } = settings;
         let opened = listeners.open(&format!("proxy {listen}"), &listen);
         let (listener, address) = opened.with_context(|| format!("cannot listen on {listen}"))?;
+        let clients = Arc::new(Clients::default());
         let shared = Arc::new(Shared {
             workers: Workers::start(threads)?,
-            clients: Arc::new(Clients::default()),
+            clients: clients.clone(),
             directory: Arc::new(Directory {
                 announced_host,
                 is_tls: tls.is_some(),
                 ..Directory::default()
             }),
-            watchlist: Arc::default(),
+            watchlist: Arc::new(Watchlist::new(clients)),
+            dials: deployment.dialer().dials.clone(),
             acceptor: tls.map(Into::into),
             connector: deployment.dialer().tls().map(Into::into),
             doors: Arc::default(),
@@ -105,7 +108,7 @@ impl Proxy {
             .collect()
     }
 
-    pub fn watchlist(&self) -> Arc<crate::usage::Watchlist> {
+    pub fn watchlist(&self) -> Arc<Watchlist> {
         self.shared.watchlist.clone()
     }
 

@@ -23,7 +23,7 @@ use super::rewrite::Rewriter;
 use super::socket::{Stream, endpoint_of, tune};
 use super::workers::Workers;
 use crate::keys::printable;
-use crate::upstream::Endpoint;
+use crate::upstream::{Dials, Endpoint};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -37,6 +37,7 @@ pub(super) struct Shared {
     pub clients: Arc<Clients>,
     pub directory: Arc<Directory>,
     pub watchlist: Arc<crate::usage::Watchlist>,
+    pub dials: Arc<Dials>,
     pub acceptor: Option<TlsAcceptor>,
     pub connector: Option<TlsConnector>,
     /// Each door holds a clone for as long as it accepts.
@@ -103,6 +104,7 @@ async fn greet(socket: Socket, peer: &Endpoint, shared: &Shared) -> io::Result<S
 }
 
 async fn connect(client: &Client, shared: &Shared) -> io::Result<Stream> {
+    let _dial = shared.dials.begin(&client.server);
     let (host, port) = match &client.server {
         Endpoint::Unix(path) => return Ok(Box::new(UnixStream::connect(path).await?)),
         Endpoint::Tcp { host, port } => (host, *port),

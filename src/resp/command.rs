@@ -1,6 +1,6 @@
 //! Tells from a request's words what it does to pairing.
 
-use super::Arguments;
+use super::{Arguments, Words};
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Effect {
@@ -35,6 +35,8 @@ enum Awaiting {
     ClientSubcommand,
     ClusterSubcommand,
     BlockOption,
+    /// None can, but the words of a blocking command are kept.
+    RestOfBlocking,
     Db,
     Nothing,
 }
@@ -48,20 +50,30 @@ pub(super) struct Classifier {
     length: usize,
     awaiting: Awaiting,
     effect: Effect,
+    /// Of the last command that could block.
+    kept: Words,
 }
 
 impl Classifier {
     /// The effect of the request that just ended.
     pub(super) fn finish(&mut self) -> Effect {
-        std::mem::take(self).effect
+        self.awaiting = Awaiting::Name;
+        std::mem::take(&mut self.effect)
+    }
+
+    /// The words of the request that just ended, if its effect was `Blocks`.
+    pub(super) fn take_words(&mut self) -> Words {
+        std::mem::take(&mut self.kept)
     }
 }
 
 impl Arguments for Classifier {
     #[inline]
     fn piece(&mut self, bytes: &[u8]) {
-        if self.awaiting == Awaiting::Nothing {
-            return;
+        match self.awaiting {
+            Awaiting::Nothing => return,
+            Awaiting::BlockOption | Awaiting::RestOfBlocking => self.kept.piece(bytes),
+            _ => {}
         }
         for (slot, byte) in self.word[self.length..].iter_mut().zip(bytes) {
             *slot = byte.to_ascii_lowercase();
@@ -75,7 +87,10 @@ impl Arguments for Classifier {
         (self.effect, self.awaiting) = match (self.awaiting, word) {
             (Awaiting::Nothing, _) => return,
             (Awaiting::Name, b"client") => (Effect::Ordinary, Awaiting::ClientSubcommand),
-            (Awaiting::Name, b"xread" | b"xreadgroup") => (Effect::Ordinary, Awaiting::BlockOption),
+            (Awaiting::Name, b"xread" | b"xreadgroup") => {
+                self.kept = Words::starting_with(word);
+                (Effect::Ordinary, Awaiting::BlockOption)
+            }
             (Awaiting::Name, b"cluster") => (Effect::Ordinary, Awaiting::ClusterSubcommand),
             (Awaiting::ClusterSubcommand, word) => (effect_of_cluster(word), Awaiting::Nothing),
             (Awaiting::Name, b"select") => (Effect::Ordinary, Awaiting::Db),
@@ -83,13 +98,30 @@ impl Arguments for Classifier {
                 let db = str::from_utf8(digits).ok().and_then(|digits| digits.parse().ok());
                 (db.map_or(Effect::Ordinary, Effect::Selects), Awaiting::Nothing)
             }
-            (Awaiting::Name, name) => (effect_of(name), Awaiting::Nothing),
+            (Awaiting::Name, name) => match effect_of(name) {
+                Effect::Blocks => {
+                    self.kept = Words::starting_with(name);
+                    (Effect::Blocks, Awaiting::RestOfBlocking)
+                }
+                effect => (effect, Awaiting::Nothing),
+            },
             (Awaiting::ClientSubcommand, b"reply") => (Effect::EndsPairing, Awaiting::Nothing),
             (Awaiting::ClientSubcommand, _) => (Effect::Ordinary, Awaiting::Nothing),
-            (Awaiting::BlockOption, b"block") => (Effect::Blocks, Awaiting::Nothing),
-            (Awaiting::BlockOption, _) => return,
+            (Awaiting::BlockOption, b"block") => {
+                self.kept.end_argument();
+                (Effect::Blocks, Awaiting::RestOfBlocking)
+            }
+            (Awaiting::BlockOption | Awaiting::RestOfBlocking, _) => {
+                self.kept.end_argument();
+                return;
+            }
         };
     }
+}
+
+/// Whether pairing keeps the words of this command while it blocks. `name` is in lower case.
+pub fn is_known_to_block(name: &[u8]) -> bool {
+    matches!(name, b"xread" | b"xreadgroup") || effect_of(name) == Effect::Blocks
 }
 
 fn effect_of(name: &[u8]) -> Effect {

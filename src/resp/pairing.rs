@@ -1,13 +1,13 @@
 //! Turns one connection's two byte streams into latency samples.
 //!
 //! Requests that arrive in one read are one batch and give one sample, so a stall is not diluted
-//! by the replies behind it.
+//! by the replies behind it. Where replies can no longer be paired, requests are still framed.
 
 use std::collections::VecDeque;
 use std::time::Instant;
 
 use super::command::{Classifier, Effect};
-use super::{Arguments, FrameKind, Listing, ReplyFramer, RequestFramer, Unframed};
+use super::{Arguments, FrameKind, Listing, ReplyFramer, RequestFramer, Unframed, Words};
 
 /// Batches past this many in flight are counted but not timed, which bounds memory.
 const MOST_TIMED_BATCHES: usize = 128;
@@ -28,18 +28,71 @@ pub struct Pairing {
     /// Until this request is answered, delay is not the server's doing.
     excused_until: u64,
     timed: VecDeque<Batch>,
-    db: u32,
+    db: Db,
     /// The last request that changed `db`, and the db to go back to if it fails.
-    db_before: (u64, u32),
+    db_before: (u64, Db),
+    /// Requests were taken to go to a db that the server then refused to select.
+    has_mistaken_db: bool,
     /// While one is open: the db at its MULTI.
-    transaction: Option<u32>,
+    transaction: Option<Db>,
+    last_blocking: Option<Box<BlockingRequest>>,
+    /// Replies are no longer paired with requests.
     given_up: bool,
+    /// Nor can requests be told apart.
+    is_unframed: bool,
+}
+
+/// The db that a request goes to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Db {
+    Known(u32),
+    /// It is not known whether the server accepted a SELECT.
+    Any,
+}
+
+impl Default for Db {
+    fn default() -> Self {
+        Self::Known(0)
+    }
+}
+
+impl Db {
+    pub fn may_be(self, db: u32) -> bool {
+        self == Self::Any || self == Self::Known(db)
+    }
+}
+
+#[derive(Debug)]
+struct BlockingRequest {
+    number: u64,
+    /// The number of the blocking request before it, or 0.
+    previous: u64,
+    db: Db,
+    words: Words,
+}
+
+/// Whether a connection waits on a blocking command.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Blocking {
+    No,
+    Yes,
+    /// It may have sent one, and its replies cannot be paired.
+    Unknown,
+}
+
+/// A blocking request that has not been answered.
+#[derive(Debug, Clone, Copy)]
+pub struct BlockedRequest<'a> {
+    pub db: Db,
+    pub words: &'a Words,
+    /// Other requests wait as well, whose words were not kept.
+    pub is_pipelined: bool,
 }
 
 /// Is shown in full each request that may be of interest to it.
 pub trait Requests: Arguments {
     /// `db` is the one that the request goes to.
-    fn end_request(&mut self, db: u32);
+    fn end_request(&mut self, db: Db);
     /// Whether the requests that lie wholly in `bytes` need only be counted.
     fn is_indifferent_to(&self, bytes: &[u8]) -> bool;
     fn count_unseen(&mut self, requests: u64);
@@ -81,7 +134,12 @@ impl Pairing {
         observer: Option<&mut impl Requests>,
         lists: impl FnMut(u64, Listing),
     ) {
-        if !self.given_up && self.count_requests(bytes, now, observer, lists).is_err() {
+        if self.is_unframed {
+            return;
+        }
+        let counted = self.count_requests(bytes, now, observer, lists);
+        if counted.is_err() {
+            self.is_unframed = true;
             self.give_up();
         }
     }
@@ -109,6 +167,40 @@ impl Pairing {
         !self.requests.is_between_requests()
     }
 
+    pub fn is_in_transaction(&self) -> bool {
+        self.transaction.is_some()
+    }
+
+    /// Whether requests pass without being shown to an observer.
+    pub fn is_unframed(&self) -> bool {
+        self.is_unframed
+    }
+
+    /// Whether, since the last call, requests turned out to have been shown with the wrong db.
+    pub fn take_mistaken_db(&mut self) -> bool {
+        std::mem::take(&mut self.has_mistaken_db)
+    }
+
+    pub fn blocking(&self) -> Blocking {
+        let is_unanswered = self.last_blocking.as_ref().is_some_and(|it| it.number > self.answered);
+        if self.is_unframed || (self.given_up && is_unanswered) {
+            Blocking::Unknown
+        } else if is_unanswered {
+            Blocking::Yes
+        } else {
+            Blocking::No
+        }
+    }
+
+    pub fn blocked_request(&self) -> Option<BlockedRequest<'_>> {
+        let request = self.last_blocking.as_ref().filter(|_| self.blocking() == Blocking::Yes)?;
+        Some(BlockedRequest {
+            db: request.db,
+            words: &request.words,
+            is_pipelined: request.previous > self.answered || self.asked > request.number,
+        })
+    }
+
     pub fn standing(&self) -> Standing {
         if self.given_up {
             Standing::Unknown
@@ -134,6 +226,7 @@ impl Pairing {
             None => while self.next_request(&mut bytes, &mut lists)? {},
         }
         if self.asked > asked_before
+            && !self.given_up
             && self.answered >= self.excused_until
             && self.timed.len() < MOST_TIMED_BATCHES
         {
@@ -156,7 +249,7 @@ impl Pairing {
                 return Ok(());
             }
             observer.end_request(self.db);
-            self.note_request(lists)?;
+            self.note_request(lists);
         }
         let (asked_before, mut unfinished) = (self.asked, bytes);
         while self.next_request(&mut bytes, lists)? {
@@ -175,28 +268,62 @@ impl Pairing {
         lists: &mut impl FnMut(u64, Listing),
     ) -> Result<bool, Unframed> {
         let ended = self.requests.next(bytes, &mut self.classifier)?;
-        ended.map_or(Ok(false), |()| self.note_request(lists).map(|()| true))
+        if ended.is_some() {
+            self.note_request(lists);
+        }
+        Ok(ended.is_some())
     }
 
     #[inline]
-    fn note_request(&mut self, lists: &mut impl FnMut(u64, Listing)) -> Result<(), Unframed> {
+    fn note_request(&mut self, lists: &mut impl FnMut(u64, Listing)) {
         self.asked += 1;
         match self.classifier.finish() {
             Effect::Ordinary => {}
-            Effect::Blocks => self.excused_until = self.asked,
-            Effect::EndsPairing => return Err(Unframed),
+            Effect::Blocks => self.note_blocking(),
+            Effect::EndsPairing => self.give_up(),
             Effect::OpensTransaction => self.transaction = self.transaction.or(Some(self.db)),
             Effect::RunsTransaction => {
-                self.db_before = (self.asked, self.transaction.take().unwrap_or(self.db))
+                let at_multi = self.transaction.take();
+                if let Some(db) = at_multi.filter(|db| *db != self.db) {
+                    self.db_before = (self.asked, db);
+                }
             }
-            Effect::DropsTransaction => self.db = self.transaction.take().unwrap_or(self.db),
-            Effect::Resets => (self.db, self.transaction) = (0, None),
-            Effect::Selects(db) => {
-                self.db_before = (self.asked, std::mem::replace(&mut self.db, db))
+            Effect::DropsTransaction => {
+                let at_multi = self.transaction.take();
+                self.switch_db(at_multi.unwrap_or(self.db));
             }
+            Effect::Resets => {
+                self.transaction = None;
+                self.switch_db(Db::Known(0));
+            }
+            Effect::Selects(db) => self.note_select(Db::Known(db)),
+            Effect::Lists(_) if self.given_up => {}
             Effect::Lists(listing) => lists(self.asked, listing),
         }
-        Ok(())
+    }
+
+    fn note_blocking(&mut self) {
+        self.excused_until = self.asked;
+        let words = self.classifier.take_words();
+        // Inside MULTI, nothing blocks.
+        if self.transaction.is_some() && !self.given_up {
+            return;
+        }
+        let previous = self.last_blocking.as_ref().map_or(0, |request| request.number);
+        self.last_blocking =
+            Some(Box::new(BlockingRequest { number: self.asked, previous, db: self.db, words }));
+    }
+
+    fn note_select(&mut self, db: Db) {
+        let is_another_unanswered = self.db_before.0 > self.answered;
+        let fallback = if is_another_unanswered { Db::Any } else { self.db };
+        self.db_before = (self.asked, fallback);
+        self.switch_db(db);
+    }
+
+    fn switch_db(&mut self, db: Db) {
+        let cannot_be_confirmed = self.given_up && db != self.db;
+        self.db = if cannot_be_confirmed { Db::Any } else { db };
     }
 
     fn count_replies(
@@ -214,6 +341,7 @@ impl Pairing {
             self.answered += 1;
             if kind == FrameKind::Error && self.db_before.0 == self.answered {
                 self.db = self.db_before.1;
+                self.has_mistaken_db |= self.asked > self.answered;
             }
             if let Some(&batch) = self.timed.front()
                 && batch.last_request == self.answered
@@ -228,6 +356,11 @@ impl Pairing {
     fn give_up(&mut self) {
         self.given_up = true;
         self.timed = VecDeque::new();
+        let is_select_unanswered = self.db_before.0 > self.answered && self.db_before.1 != self.db;
+        let is_select_queued = self.transaction.is_some_and(|db| db != self.db);
+        if is_select_unanswered || is_select_queued {
+            self.db = Db::Any;
+        }
     }
 }
 
@@ -241,7 +374,7 @@ mod tests {
     #[derive(Default)]
     struct Seen {
         /// Each request's db and words.
-        requests: Vec<(u32, String)>,
+        requests: Vec<(Db, String)>,
         words: String,
         unseen: u64,
     }
@@ -257,7 +390,7 @@ mod tests {
     }
 
     impl Requests for Seen {
-        fn end_request(&mut self, db: u32) {
+        fn end_request(&mut self, db: Db) {
             self.requests.push((db, std::mem::take(&mut self.words)));
         }
 
@@ -299,8 +432,75 @@ mod tests {
                 pairing.sent(requests.as_bytes(), Instant::now(), Some(&mut seen), |_, _| ());
                 pairing.received(replies.as_bytes(), |_| ());
             }
-            assert_eq!(seen.requests.last().unwrap().0, db, "{requests}");
+            assert_eq!(seen.requests.last().unwrap().0, Db::Known(db), "{requests}");
         }
+    }
+
+    /// Plays `> request` and `< reply` steps, a byte at a time.
+    fn after(steps: &[&str]) -> (Pairing, Seen) {
+        let mut pairing = Pairing::default();
+        let mut seen = Seen::default();
+        for step in steps {
+            let (direction, text) = step.split_at(2);
+            for byte in text.as_bytes().chunks(1) {
+                match direction {
+                    "> " => pairing.sent(byte, Instant::now(), Some(&mut seen), |_, _| ()),
+                    _ => pairing.received(byte, |_| ()),
+                }
+            }
+        }
+        (pairing, seen)
+    }
+
+    #[test]
+    fn requests_are_still_shown_once_replies_cannot_be_paired() {
+        for (steps, db) in [
+            (&["> SELECT 2\n", "< +OK\r\n", "> SUBSCRIBE c\n"][..], Db::Known(2)),
+            (&["< +unasked\r\n"], Db::Known(0)),
+            (&["> CLIENT REPLY OFF\nSELECT 0\n"], Db::Known(0)),
+            (&["> CLIENT REPLY OFF\nSELECT 2\n"], Db::Any),
+            (&["> SELECT 2\nSUBSCRIBE c\n"], Db::Any),
+            (&["> SELECT 98\nSELECT 99\n", "< -ERR\r\n-ERR\r\n"], Db::Any),
+        ] {
+            let (_, seen) = after(&[steps, &["> GET a\n"]].concat());
+            assert_eq!(seen.requests.last(), Some(&(db, "GET a ".into())), "{steps:?}");
+        }
+    }
+
+    #[test]
+    fn requests_behind_a_refused_select_are_owned_up_to() {
+        assert!(after(&["> SELECT 99\nGET a\n", "< -ERR\r\n"]).0.take_mistaken_db());
+        assert!(!after(&["> SELECT 99\n", "< -ERR\r\n"]).0.take_mistaken_db());
+        assert!(!after(&["> MULTI\nEXEC\nGET a\n", "< +OK\r\n-ERR\r\n"]).0.take_mistaken_db());
+    }
+
+    #[test]
+    fn a_blocking_request_is_kept_until_it_is_answered() {
+        let kept = |steps: &[&str]| {
+            let (pairing, _) = after(steps);
+            let request = pairing.blocked_request()?;
+            let words: Vec<_> =
+                (0..request.words.count()).map(|at| request.words.get(at)).collect();
+            Some((String::from_utf8(words.join(&b' ')).unwrap(), request.is_pipelined))
+        };
+        let xread = "xread COUNT 1 BLOCK 0 STREAMS S $";
+        assert_eq!(kept(&[&format!("> {xread}\n")]), Some((xread.into(), false)));
+        assert_eq!(kept(&["> GET a\nBLPOP Q 0\n"]), Some(("blpop Q 0".into(), false)));
+        assert_eq!(kept(&["> BLPOP q 0\nGET a\n"]), Some(("blpop q 0".into(), true)));
+        assert_eq!(kept(&["> BLPOP p 0\nBLPOP q 0\n"]), Some(("blpop q 0".into(), true)));
+        assert_eq!(kept(&["> BLPOP q 0\n", "< *-1\r\n"]), None);
+        assert_eq!(kept(&["> XREAD STREAMS s 0\n"]), None);
+        assert_eq!(kept(&["> MULTI\nBLPOP q 0\n"]), None);
+
+        let (pairing, _) = after(&[&format!("> BLPOP {}0\n", "q ".repeat(10_000))]);
+        assert!(pairing.blocked_request().unwrap().words.is_cut_short());
+    }
+
+    #[test]
+    fn blocking_is_unknown_only_where_a_blocking_request_may_be_unanswered() {
+        assert_eq!(after(&["> SUBSCRIBE c\n"]).0.blocking(), Blocking::No);
+        assert_eq!(after(&["> SUBSCRIBE c\nBLPOP q 0\n"]).0.blocking(), Blocking::Unknown);
+        assert_eq!(after(&["> GET 'a'\n"]).0.blocking(), Blocking::Unknown);
     }
 
     /// Plays `> request`, `< reply` and `stall` steps. Gives the steps whose batches were timed.

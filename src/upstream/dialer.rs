@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Address, BlockingConnection, Endpoint, Fault, Secret, TlsFiles};
+use super::{Address, BlockingConnection, Dials, Endpoint, Fault, Secret, TlsFiles};
 
 /// All that is needed to reach a deployment. It is stored without the password.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,6 +18,8 @@ pub struct Access {
 
 /// Opens connections with one set of credentials.
 pub struct Dialer {
+    /// The proxy counts its connections here too.
+    pub dials: Arc<Dials>,
     access: Access,
     tls: Option<Arc<rustls::ClientConfig>>,
 }
@@ -30,7 +32,7 @@ impl Dialer {
             "TLS files are given, but the upstream URL is not rediss://"
         );
         let tls = || access.tls.client_config().map(Arc::new);
-        let dialer = Self { tls: uses_tls.then(tls).transpose()?, access };
+        let dialer = Self { tls: uses_tls.then(tls).transpose()?, access, dials: Arc::default() };
         dialer.password()?;
         Ok(dialer)
     }
@@ -60,6 +62,7 @@ impl Dialer {
 
     /// A connection that has not logged in, as any client's is at first.
     pub fn anonymous(&self, endpoint: &Endpoint) -> Result<BlockingConnection, Fault> {
+        let _dial = self.dials.begin(endpoint);
         BlockingConnection::open(endpoint, self.tls()).map_err(|error| Fault::from(&error))
     }
 

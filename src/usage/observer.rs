@@ -1,11 +1,14 @@
 //! One connection's view of the watches. It exists only while there are some.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use super::{Watch, Watchlist};
-use crate::resp::{Arguments, Requests};
-use crate::upstream::Endpoint;
+use super::report::UnseenReason;
+use super::watch::{ObservedClient, Watch};
+use super::watchlist::Watchlist;
+use crate::resp::{Arguments, BlockedRequest, Db, Pairing, Requests};
 
 /// Only this much of an argument is kept: enough for any real key, and little of a large value.
 const LONGEST_ARGUMENT: usize = 8 << 10;
@@ -15,16 +18,21 @@ const MOST_ARGUMENTS: usize = 1 << 20;
 const KEPT_CAPACITY: usize = 16 << 10;
 /// A longer read is mostly one value, which is quicker to step over than to search.
 const LONGEST_SEARCH: usize = 32 << 10;
+/// On a busy proxy, some request is always half read when a watch begins. One that ends this soon
+/// is no different from one that ended just before.
+const STRADDLING_GRACE: Duration = Duration::from_millis(250);
 
 struct Watched {
     watch: Arc<Watch>,
     /// Of the last command in this watch's table. A connection tends to repeat itself.
     place: Option<usize>,
+    /// The watch knows that this client is unseen, and need not be told at each request.
+    is_reported: Cell<bool>,
 }
 
 pub struct Observer {
     watched: Vec<Watched>,
-    client: Endpoint,
+    client: ObservedClient,
     bytes: Vec<u8>,
     /// Where each argument starts in `bytes`, and where the next would.
     bounds: Vec<u32>,
@@ -35,31 +43,48 @@ pub struct Observer {
 }
 
 impl Observer {
-    /// Brings a connection's observer in line with `list`. `is_mid_request` is the connection's state.
+    /// Brings a connection's observer in line with `list`, and shows each watch that is new to it
+    /// the request on which the connection is blocked.
     pub fn refresh(
-        observer: Option<Box<Self>>,
+        old: Option<Box<Self>>,
         list: &Watchlist,
-        client: &Endpoint,
-        is_mid_request: bool,
+        client: ObservedClient,
+        pairing: &Pairing,
     ) -> Option<Box<Self>> {
-        let watched: Vec<Watched> =
-            list.watches().into_iter().map(|watch| Watched { watch, place: None }).collect();
-        if watched.is_empty() {
+        let watches = list.watches();
+        if watches.is_empty() {
             return None;
         }
-        let (bytes, bounds, is_partial) = match observer {
-            Some(old) => (old.bytes, old.bounds, old.is_partial),
-            None => (Vec::new(), vec![0], is_mid_request),
-        };
-        Some(Box::new(Self {
-            watched,
-            client: client.clone(),
-            bytes,
-            bounds,
+        let mut observer = old.unwrap_or_else(|| Box::new(Self::new(client, pairing)));
+        observer.watched.retain(|it| watches.iter().any(|watch| Arc::ptr_eq(watch, &it.watch)));
+        for watch in watches {
+            if observer.watched.iter().any(|it| Arc::ptr_eq(&watch, &it.watch)) {
+                continue;
+            }
+            let place = watch.table.find(&observer.last_command);
+            let watched = Watched { watch, place, is_reported: Cell::new(false) };
+            if let Some(request) = pairing.blocked_request() {
+                watched.look_at_blocked(request, &observer.client);
+            }
+            // What it has queued runs at EXEC, under the watch.
+            if pairing.is_in_transaction() && watched.watch.age() > STRADDLING_GRACE {
+                watched.report_unseen(&observer.client, b"", UnseenReason::SentBeforeWatch);
+            }
+            observer.watched.push(watched);
+        }
+        Some(observer)
+    }
+
+    fn new(client: ObservedClient, pairing: &Pairing) -> Self {
+        Self {
+            watched: Vec::new(),
+            client,
+            bytes: Vec::new(),
+            bounds: vec![0],
             last_command: Vec::new(),
-            is_partial,
+            is_partial: pairing.is_mid_request(),
             requests: 0,
-        }))
+        }
     }
 
     /// Reports how many requests were looked at, once for each read.
@@ -70,23 +95,85 @@ impl Observer {
         }
     }
 
-    fn look(&mut self, db: u32) {
+    /// Tells every watch that this client sent something whose keys are not known.
+    pub fn report_unseen(&self, reason: UnseenReason) {
+        for watched in &self.watched {
+            watched.report_unseen(&self.client, b"", reason);
+        }
+    }
+
+    fn look(&mut self, db: Db) {
         let count = self.bounds.len() - 1;
         let argument = |index: usize| {
             &self.bytes[self.bounds[index] as usize..self.bounds[index + 1] as usize]
         };
         if argument(0) != self.last_command {
             argument(0).clone_into(&mut self.last_command);
-            self.watched.iter_mut().for_each(|it| it.place = it.watch.table.find(argument(0)));
+            for watched in &mut self.watched {
+                watched.place = watched.watch.table.find(argument(0));
+            }
         }
-        for Watched { watch, place } in &self.watched {
-            let Some(place) = place.filter(|_| watch.db == db) else { continue };
-            let command = watch.table.resolve(place, (count > 1).then(|| argument(1)));
-            if let Some(key) = command.find_key(count, argument, |key| watch.selects(key)) {
-                watch.record(key, &command.name, &self.client);
+        let is_cut_short = self.bytes.len() == MOST_BYTES || count == MOST_ARGUMENTS;
+        for watched in self.watched.iter().filter(|it| db.may_be(it.watch.db)) {
+            if let Some(place) = watched.place {
+                watched.look_for_keys(place, count, argument, &self.client);
+            }
+            if is_cut_short {
+                watched.report_unseen(&self.client, argument(0), UnseenReason::TooLarge);
             }
         }
         self.requests += 1;
+    }
+
+    fn report_partial(&self, db: Db) {
+        for watched in self.watched.iter().filter(|it| db.may_be(it.watch.db)) {
+            if watched.watch.age() > STRADDLING_GRACE {
+                watched.report_unseen(&self.client, b"", UnseenReason::SentBeforeWatch);
+            }
+        }
+    }
+}
+
+impl Watched {
+    /// `place` is the command's in the watch's table.
+    fn look_for_keys<'a>(
+        &self,
+        place: usize,
+        count: usize,
+        argument: impl Fn(usize) -> &'a [u8],
+        client: &ObservedClient,
+    ) {
+        let command = self.watch.table.resolve(place, (count > 1).then(|| argument(1)));
+        let may_be_selected = |key: &[u8]| self.watch.selects(key) || key.len() == LONGEST_ARGUMENT;
+        match command.find_key(count, &argument, may_be_selected) {
+            Some(key) if self.watch.selects(key) => {
+                self.watch.record_use(key, &command.name, &client.peer);
+            }
+            Some(_) => self.report_unseen(client, argument(0), UnseenReason::TooLarge),
+            None => {}
+        }
+    }
+
+    fn look_at_blocked(&self, request: BlockedRequest, client: &ObservedClient) {
+        let words = request.words;
+        let name = words.get(0);
+        if request.db.may_be(self.watch.db) {
+            if words.is_cut_short() {
+                self.report_unseen(client, name, UnseenReason::TooLarge);
+            } else if let Some(place) = self.watch.table.find(name) {
+                self.look_for_keys(place, words.count(), |index| words.get(index), client);
+            }
+        }
+        if request.is_pipelined {
+            self.report_unseen(client, name, UnseenReason::PipelinedBehindBlocking);
+        }
+    }
+
+    fn report_unseen(&self, client: &ObservedClient, command: &[u8], reason: UnseenReason) {
+        if !self.is_reported.get() {
+            self.is_reported.set(true);
+            self.watch.record_unseen(client, command, reason);
+        }
     }
 }
 
@@ -108,10 +195,13 @@ impl Arguments for Observer {
 
 impl Requests for Observer {
     #[inline]
-    fn end_request(&mut self, db: u32) {
-        if !std::mem::take(&mut self.is_partial) {
+    fn end_request(&mut self, db: Db) {
+        if self.is_partial {
+            self.report_partial(db);
+        } else {
             self.look(db);
         }
+        self.is_partial = false;
         self.bytes.clear();
         self.bounds.truncate(1);
         self.bytes.shrink_to(KEPT_CAPACITY);

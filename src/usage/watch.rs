@@ -1,75 +1,81 @@
-//! The selections that are being watched, and what has been seen of each.
+//! One selection that is being watched, and what the relays have seen of it.
 
-use std::fmt;
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 use aho_corasick::AhoCorasick;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
-use super::KeyTable;
+use super::report::{LiveUse, MOST_NAMED, UnseenClient, UnseenReason, Use, label};
+use super::table::KeyTable;
 use crate::keys::{Matcher, Name, Verdict};
-use crate::units::{count, roughly};
 use crate::upstream::Endpoint;
 
 const EXAMPLES: usize = 5;
 /// Examples are taken from this many uses, after which a use costs one addition.
 const EXAMPLE_USES: u64 = 1000;
+/// Bounds memory where unseen clients are accepted, and keep coming for days.
+const MOST_UNSEEN_NUMBERS: usize = 10_000;
 
-#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
-pub struct LiveUse {
-    /// Commands that named a selected key.
-    pub uses: u64,
-    /// All commands that were looked at, and for how long.
-    pub requests: u64,
-    pub seconds: f64,
-    pub examples: Vec<Use>,
-    /// Open connections whose commands are not looked at.
-    pub unmeasured_connections: u64,
+/// One client of the proxy.
+#[derive(Debug, Clone)]
+pub struct ObservedClient {
+    pub number: u64,
+    pub peer: Endpoint,
+    pub server: Endpoint,
 }
 
-impl fmt::Display for LiveUse {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let times =
-            if self.uses == 1 { "once".into() } else { format!("{} times", count(self.uses)) };
-        write!(out, "clients used matching keys {times} in {}", roughly(self.seconds))
-    }
+/// Set from the relay's thread, so that the job's next batch does not go.
+#[derive(Debug, Default)]
+pub(super) struct Alarms {
+    pub on_use: Option<Arc<AtomicBool>>,
+    pub on_unseen: Option<Arc<AtomicBool>>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Use {
-    pub key: Name,
-    pub command: String,
-    pub client: Endpoint,
+/// The proxy's own clients that sent something whose keys are not known.
+#[derive(Debug, Default, Clone)]
+pub(super) struct UnseenByProxy {
+    pub count: u64,
+    pub named: Vec<UnseenClient>,
+    /// Of the latest ones.
+    pub numbers: BTreeSet<u64>,
 }
 
 #[derive(Debug)]
-pub struct Watch {
-    pub(super) table: Arc<KeyTable>,
-    pub(super) db: u32,
+pub(super) struct Watch {
+    pub table: Arc<KeyTable>,
+    pub db: u32,
+    pub requests: AtomicU64,
+    pub unseen: Mutex<UnseenByProxy>,
     matcher: Matcher,
     /// Every selected key holds one of these.
     traces: Option<AhoCorasick>,
-    /// Set on the first use, from the relay's thread, so that the job's next batch does not go.
-    alarm: Option<Arc<AtomicBool>>,
-    pub(super) requests: AtomicU64,
+    alarms: Alarms,
     uses: AtomicU64,
     examples: Mutex<Vec<Use>>,
     since: Instant,
 }
 
 impl Watch {
-    pub fn new(
-        table: Arc<KeyTable>,
-        db: u32,
-        matcher: Matcher,
-        alarm: Option<Arc<AtomicBool>>,
-    ) -> Self {
-        let (requests, uses, examples) = Default::default();
-        let traces = matcher.traces().and_then(|traces| AhoCorasick::new(traces).ok());
-        Self { table, db, matcher, traces, alarm, requests, uses, examples, since: Instant::now() }
+    pub(super) fn new(table: Arc<KeyTable>, db: u32, matcher: Matcher, alarms: Alarms) -> Self {
+        Self {
+            table,
+            db,
+            requests: AtomicU64::new(0),
+            unseen: Mutex::default(),
+            traces: matcher.traces().and_then(|traces| AhoCorasick::new(traces).ok()),
+            matcher,
+            alarms,
+            uses: AtomicU64::new(0),
+            examples: Mutex::default(),
+            since: Instant::now(),
+        }
+    }
+
+    pub(super) fn age(&self) -> Duration {
+        self.since.elapsed()
     }
 
     /// Whether a selected key could stand anywhere in `bytes`.
@@ -81,8 +87,9 @@ impl Watch {
         self.matcher.judge(key) == Verdict::Selected
     }
 
-    pub(super) fn record(&self, key: &[u8], command: &str, client: &Endpoint) {
-        if self.uses.fetch_add(1, Relaxed) >= EXAMPLE_USES {
+    pub(super) fn record_use(&self, key: &[u8], command: &str, client: &Endpoint) {
+        let uses_before = self.uses.fetch_add(1, Relaxed);
+        if uses_before >= EXAMPLE_USES {
             return;
         }
         let mut examples = self.examples.lock();
@@ -91,72 +98,47 @@ impl Watch {
             let key = Name::example(key);
             examples.push(Use { key, command: command.into(), client: client.clone() });
         }
-        self.alarm.iter().for_each(|alarm| alarm.store(true, Relaxed));
+        if let Some(alarm) = &self.alarms.on_use {
+            alarm.store(true, SeqCst);
+        }
     }
-}
 
-#[derive(Debug, Default)]
-pub struct Watchlist {
-    watches: Mutex<Vec<Arc<Watch>>>,
-    /// Changes with `watches`, so that the relay need only read one number.
-    generation: AtomicU64,
-    pub unmeasured_connections: AtomicU64,
-    /// With the number of commands that it was made from.
-    table: Mutex<Option<(u64, Arc<KeyTable>)>>,
-}
-
-/// A watch that is on the list until this is dropped.
-pub struct Posted {
-    list: Arc<Watchlist>,
-    watch: Arc<Watch>,
-}
-
-impl Watchlist {
-    /// COMMAND stalls a server for milliseconds, so it is asked again only when `commands` differs.
-    pub fn table<E>(
+    /// Call it once for each client. `command` is empty where it is not known.
+    pub(super) fn record_unseen(
         &self,
-        commands: u64,
-        fetch: impl FnOnce() -> Result<KeyTable, E>,
-    ) -> Result<Arc<KeyTable>, E> {
-        let mut kept = self.table.lock();
-        match &*kept {
-            Some((known, table)) if *known == commands => Ok(table.clone()),
-            _ => Ok(kept.insert((commands, Arc::new(fetch()?))).1.clone()),
+        client: &ObservedClient,
+        command: &[u8],
+        reason: UnseenReason,
+    ) {
+        let mut unseen = self.unseen.lock();
+        unseen.count += 1;
+        unseen.numbers.insert(client.number);
+        if unseen.numbers.len() > MOST_UNSEEN_NUMBERS {
+            unseen.numbers.pop_first();
+        }
+        if unseen.named.len() < MOST_NAMED {
+            unseen.named.push(UnseenClient {
+                addr: label(&client.peer.to_string()).unwrap_or_default(),
+                name: None,
+                last_command: label(&String::from_utf8_lossy(command).to_lowercase()),
+                server: client.server.clone(),
+                reason,
+            });
+        }
+        if let Some(alarm) = &self.alarms.on_unseen {
+            alarm.store(true, SeqCst);
         }
     }
 
-    pub fn post(self: &Arc<Self>, watch: Watch) -> Posted {
-        let watch = Arc::new(watch);
-        self.watches.lock().push(watch.clone());
-        self.generation.fetch_add(1, Relaxed);
-        Posted { list: self.clone(), watch }
-    }
-
-    #[inline]
-    pub fn generation(&self) -> u64 {
-        self.generation.load(Relaxed)
-    }
-
-    pub(super) fn watches(&self) -> Vec<Arc<Watch>> {
-        self.watches.lock().clone()
-    }
-}
-
-impl Posted {
-    pub fn seen(&self) -> LiveUse {
+    pub(super) fn seen(&self) -> LiveUse {
+        // The lock comes first, so that a use that has raised the alarm is in the count.
+        let examples = self.examples.lock().clone();
         LiveUse {
-            uses: self.watch.uses.load(Relaxed),
-            requests: self.watch.requests.load(Relaxed),
-            seconds: self.watch.since.elapsed().as_secs_f64(),
-            examples: self.watch.examples.lock().clone(),
-            unmeasured_connections: self.list.unmeasured_connections.load(Relaxed),
+            uses: self.uses.load(Relaxed),
+            requests: self.requests.load(Relaxed),
+            seconds: self.age().as_secs_f64(),
+            examples,
+            ..LiveUse::default()
         }
-    }
-}
-
-impl Drop for Posted {
-    fn drop(&mut self) {
-        self.list.watches.lock().retain(|watch| !Arc::ptr_eq(watch, &self.watch));
-        self.list.generation.fetch_add(1, Relaxed);
     }
 }
