@@ -4,7 +4,8 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `units`, `files` | Quantities as text; private and atomic files |
+//! | [`units`] | Quantities as text |
+//! | [`disk`] | Private and atomic files, and the disk as a job sees it |
 //! | [`keys`] | Names, globs, selections and key lists |
 //! | [`resp`] | Framing, and pairing of requests with replies |
 //! | [`sample`] | Prefix groups, estimates and findings |
@@ -29,7 +30,7 @@ pub mod cli;
 pub mod config;
 pub mod control;
 pub mod demo;
-mod files;
+pub mod disk;
 pub mod jobs;
 pub mod keys;
 pub mod policy;

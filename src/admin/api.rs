@@ -198,7 +198,7 @@ impl From<JobError> for Problem {
         let status = match error {
             JobError::Invalid(_) => StatusCode::BAD_REQUEST,
             JobError::NoSuchJob(_) => StatusCode::NOT_FOUND,
-            JobError::Conflict(_) => StatusCode::CONFLICT,
+            JobError::Claimed(_) | JobError::Conflict(_) => StatusCode::CONFLICT,
             JobError::Failed(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self(status, error.to_string())

@@ -11,7 +11,7 @@ use ureq::http::{Method, Request, StatusCode};
 use super::api::{ErrorBody, NewTarget, Verb};
 use super::{Presence, Status};
 use crate::control::Target;
-use crate::jobs::{JobError, JobId, Report, Spec};
+use crate::jobs::{InvalidRequest, JobError, JobId, Report, Spec};
 use crate::proxy::ClientInfo;
 
 /// Long enough for a large key list to be read and copied.
@@ -88,7 +88,9 @@ impl Client {
         timeout: Duration,
     ) -> Result<T, CallError> {
         let body = body.map(|body| serde_json::to_vec(&body)).transpose();
-        let body = body.map_err(|error| JobError::Invalid(error.to_string()))?.unwrap_or_default();
+        let body = body
+            .map_err(|error| JobError::from(InvalidRequest(error.to_string())))?
+            .unwrap_or_default();
         let exchange = || -> Result<_, ureq::Error> {
             let request = Request::builder()
                 .method(method)
@@ -111,7 +113,7 @@ impl Client {
         }
         let ErrorBody { error } = serde_json::from_slice(&body).map_err(garbled)?;
         Err(if status == StatusCode::BAD_REQUEST {
-            JobError::Invalid(error)
+            JobError::from(InvalidRequest(error))
         } else {
             anyhow!(error).into()
         }

@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::files;
+use crate::disk::files;
 use crate::keys::Glob;
 use crate::upstream::{Address, Endpoint};
 

@@ -67,5 +67,10 @@ fn remarks(report: &Report) -> Vec<String> {
         holds.extend(report.hold.iter().map(|hold| format!("Holding: {hold}")));
     }
     let used = report.live_use.iter().filter(|seen| seen.uses > 0).map(ToString::to_string);
-    holds.into_iter().chain(used).chain(report.error.clone()).collect()
+    holds
+        .into_iter()
+        .chain(used)
+        .chain(report.paused_because.clone())
+        .chain(report.error.clone())
+        .collect()
 }

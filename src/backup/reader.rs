@@ -1,142 +1,182 @@
-//! Checks a backup from end to end, and then reads it a frame at a time.
+//! Gives, for each key in a backup, the one record that decides: its latest that may have been
+//! deleted. So the records can be restored in any order.
 
-use std::collections::BTreeSet;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use fastbloom::BloomFilter;
 
-use super::frame::{self, END, HEAD_BYTES, HEADER_BYTES, RECORDS, TAIL_BYTES, VOIDS};
-use super::{BackupError, Copy, Header, Place};
+use super::dump::Dump;
+use super::error::BackupError;
+use super::file::BackupFile;
+use super::frame::{FIRST_FRAME, Fate, Header, Place, Record};
+use super::survey::Survey;
+use crate::disk::{Disk, Opening};
 use crate::keys::Key;
 
-const FIRST_FRAME: u64 = HEADER_BYTES as u64;
-const FRAMING: u64 = (HEAD_BYTES + TAIL_BYTES) as u64;
+/// The filter then takes 12 bits a key, and the keys that it mistakes about 2 more.
+const MISTAKEN_SHARE: f64 = 0.003;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Direction {
-    OldestFirst,
-    NewestFirst,
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum OnDamage {
+    Refuse,
+    Skip,
 }
 
-/// What a whole pass over a file has shown.
-#[derive(Debug)]
-pub struct Contents {
-    pub header: Header,
-    /// Up to the end of the last whole frame.
-    pub length: u64,
-    pub records: u64,
-    /// Its writer did not close it, or its end is lost.
-    pub is_cut_off: bool,
-    voids: BTreeSet<Place>,
+/// A key as a backup gives it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Entry {
+    pub key: Key,
+    pub dump: Dump,
+    /// The purge may not have deleted it.
+    pub is_in_doubt: bool,
 }
 
 pub struct Reader {
-    file: File,
-    length: u64,
-    buffer: Vec<u8>,
+    file: BackupFile,
+    survey: Survey,
+    /// The latest place of each key that may stand in the file twice.
+    latest: foldhash::HashMap<Digest, Place>,
+    digests: [RandomState; 2],
+    /// Rules out most keys before their digest is taken.
+    repeated: BloomFilter,
+    keys: u64,
 }
 
-impl Contents {
-    pub fn check(path: &Path) -> Result<Self, BackupError> {
-        let mut reader = Reader::open(path)?;
-        let header = reader.header()?;
-        let mut contents = Self {
-            header,
-            length: FIRST_FRAME,
-            records: 0,
-            is_cut_off: true,
-            voids: BTreeSet::new(),
-        };
-        while let Some((kind, body)) = reader.frame(contents.length)? {
-            let damaged = BackupError::Damaged(contents.length);
-            match kind {
-                RECORDS => {
-                    contents.records += frame::decode_records(body).ok_or(damaged)?.len() as u64
-                }
-                VOIDS => contents.voids.extend(frame::decode_voids(body)),
-                END => {}
-                _ => return Err(damaged),
-            }
-            contents.length += body.len() as u64 + FRAMING;
-            contents.is_cut_off = kind != END;
-        }
-        contents.is_cut_off |= contents.length < reader.length;
-        contents.records = contents.records.saturating_sub(contents.voids.len() as u64);
-        Ok(contents)
-    }
-
-    pub fn start(&self, direction: Direction) -> u64 {
-        if direction == Direction::OldestFirst { FIRST_FRAME } else { self.length }
-    }
-}
+/// Stands for a key of any length. Two keys share one less than once in 10^38 times.
+type Digest = [u64; 2];
 
 impl Reader {
-    pub fn open(path: &Path) -> Result<Self, BackupError> {
-        let file = File::open(path)?;
-        Ok(Self { length: file.metadata()?.len(), file, buffer: Vec::new() })
+    /// Checks the whole file.
+    pub fn open(disk: &dyn Disk, path: &Path, on_damage: OnDamage) -> Result<Self, BackupError> {
+        let mut file = BackupFile::open(disk.open(path, Opening::Read)?)?;
+        let survey = Survey::take(&mut file)?;
+        if let Some(damage) = survey.damage.first().filter(|_| on_damage == OnDamage::Refuse) {
+            return Err(BackupError::Damaged(damage.start));
+        }
+        let mut reader = Self {
+            file,
+            survey,
+            latest: foldhash::HashMap::default(),
+            digests: [RandomState::new(), RandomState::new()],
+            repeated: filter_for(0),
+            keys: 0,
+        };
+        reader.find_latest()?;
+        Ok(reader)
     }
 
-    fn header(&self) -> Result<Header, BackupError> {
-        let mut bytes = [0; HEADER_BYTES];
-        if self.length < FIRST_FRAME {
-            return Err(BackupError::Foreign);
-        }
-        self.file.read_exact_at(&mut bytes, 0)?;
-        Header::decode(&bytes)
-    }
-
-    /// `None` where the file ends before the frame does.
-    fn frame(&mut self, offset: u64) -> Result<Option<(u8, &[u8])>, BackupError> {
-        let mut head = [0; HEAD_BYTES];
-        if offset + HEAD_BYTES as u64 > self.length {
-            return Ok(None);
-        }
-        self.file.read_exact_at(&mut head, offset)?;
-        let (length, kind) = frame::decode_head(&head).ok_or(BackupError::Damaged(offset))?;
-        if offset + FRAMING + u64::from(length) > self.length {
-            return Ok(None);
-        }
-        self.buffer.resize(length as usize + TAIL_BYTES, 0);
-        self.file.read_exact_at(&mut self.buffer, offset + HEAD_BYTES as u64)?;
-        Ok(Some((kind, frame::checked_body(&self.buffer).ok_or(BackupError::Damaged(offset))?)))
-    }
-
-    /// Moves `offset` over one frame, and gives its records that stand. `None` at the end.
-    pub fn step(
-        &mut self,
-        contents: &Contents,
-        offset: &mut u64,
-        direction: Direction,
-    ) -> Result<Option<Vec<(Key, Copy)>>, BackupError> {
-        let start = match direction {
-            Direction::OldestFirst if *offset < contents.length => *offset,
-            Direction::NewestFirst if *offset > FIRST_FRAME => {
-                let mut length = [0; 4];
-                self.file.read_exact_at(&mut length, *offset - 4)?;
-                offset.saturating_sub(FRAMING + u64::from(u32::from_le_bytes(length)))
+    /// Two more walks, so that memory is taken only for the keys that repeat.
+    fn find_latest(&mut self) -> Result<(), BackupError> {
+        let mut seen = filter_for(self.survey.records);
+        let mut repeated = filter_for(self.survey.records / 8);
+        let mut has_repeats = false;
+        self.walk(|_, record| {
+            if seen.insert(record.key) {
+                repeated.insert(record.key);
+                has_repeats = true;
             }
-            _ => return Ok(None),
-        };
-        let (kind, body) = self.frame(start)?.ok_or(BackupError::Damaged(start))?;
-        *offset = if direction == Direction::OldestFirst {
-            start + FRAMING + body.len() as u64
-        } else {
-            start
-        };
-        let records = if kind == RECORDS {
-            frame::decode_records(body).ok_or(BackupError::Damaged(start))?
-        } else {
-            Vec::new()
-        };
-        let standing =
-            (0..).zip(records).filter(|(index, _)| !contents.voids.contains(&(start, *index)));
-        let mut records: Vec<_> = standing.map(|(_, record)| record).collect();
-        if direction == Direction::NewestFirst {
-            records.reverse();
-        }
-        Ok(Some(records))
+        })?;
+        drop(seen);
+        let mut latest = foldhash::HashMap::default();
+        let mut keys = 0;
+        self.walk(|place, record| {
+            let may_repeat = has_repeats && repeated.contains(record.key);
+            if !may_repeat || latest.insert(self.digest(record.key), place).is_none() {
+                keys += 1;
+            }
+        })?;
+        self.latest = latest;
+        self.repeated = repeated;
+        self.keys = keys;
+        Ok(())
     }
+
+    fn digest(&self, key: &[u8]) -> Digest {
+        self.digests.each_ref().map(|hasher| hasher.hash_one(key))
+    }
+
+    fn walk(&self, mut visit: impl FnMut(Place, &Record)) -> Result<(), BackupError> {
+        let mut offset = FIRST_FRAME;
+        while offset < self.length() {
+            offset = self.visit_frame(offset, &mut visit)?;
+        }
+        Ok(())
+    }
+
+    /// Shows those records of one frame that may have been deleted. Gives the next frame's offset.
+    fn visit_frame(
+        &self,
+        offset: u64,
+        mut visit: impl FnMut(Place, &Record),
+    ) -> Result<u64, BackupError> {
+        if let Ok(found) = self.survey.damage.binary_search_by_key(&offset, |damage| damage.start) {
+            return Ok(self.survey.damage[found].end);
+        }
+        let frame = self.file.frame_at(offset)?.ok_or(BackupError::Changed(offset))?;
+        let mut plain = Vec::new();
+        let records = frame.records(&mut plain).ok_or(BackupError::Changed(offset))?;
+        for (index, record) in (0..).zip(&records) {
+            let place = Place { frame: offset, index };
+            if self.survey.fate(place) != Fate::Kept {
+                visit(place, record);
+            }
+        }
+        Ok(frame.range.end)
+    }
+
+    /// Moves `offset` over one frame, and gives the keys that it decides on.
+    pub fn read(&self, offset: &mut u64) -> Result<Vec<Entry>, BackupError> {
+        let mut entries = Vec::new();
+        *offset = self.visit_frame(*offset, |place, record| {
+            let is_superseded = self.repeated.contains(record.key)
+                && self.latest.get(&self.digest(record.key)).is_some_and(|last| *last > place);
+            if !is_superseded {
+                let is_in_doubt = self.survey.fate(place) == Fate::InDoubt;
+                entries.push(Entry { key: record.key.to_vec(), dump: record.dump(), is_in_doubt });
+            }
+        })?;
+        Ok(entries)
+    }
+
+    /// Cuts the file into at most `parts` stretches of whole frames.
+    pub fn cut(&self, parts: usize) -> Vec<Range<u64>> {
+        let boundaries = &self.survey.boundaries;
+        let every = (boundaries.len() + 1).div_ceil(parts);
+        let mut stretches = Vec::new();
+        let mut start = FIRST_FRAME;
+        for &end in boundaries.iter().skip(every - 1).step_by(every) {
+            stretches.push(start..end);
+            start = end;
+        }
+        stretches.push(start..self.length());
+        stretches
+    }
+
+    pub fn header(&self) -> Header {
+        self.file.header
+    }
+
+    /// Up to the end of the last frame that counts.
+    pub fn length(&self) -> u64 {
+        self.survey.length
+    }
+
+    pub fn keys(&self) -> u64 {
+        self.keys
+    }
+
+    /// Its writer did not close it, or its end is lost.
+    pub fn is_cut_off(&self) -> bool {
+        !self.survey.is_closed
+    }
+
+    pub fn damage(&self) -> &[Range<u64>] {
+        &self.survey.damage
+    }
+}
+
+fn filter_for(keys: u64) -> BloomFilter {
+    BloomFilter::with_false_pos(MISTAKEN_SHARE).expected_items(keys.max(1) as usize)
 }

@@ -1,97 +1,139 @@
-//! Appends to a backup. What `append` has returned from is on disk.
+//! Appends to a backup: a batch's copies before it is deleted, and its outcome after.
 
-use std::fs::File;
-use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
+use std::io;
+use std::ops::Range;
 use std::path::Path;
 
-use parking_lot::Mutex;
+use super::dump::Dump;
+use super::error::BackupError;
+use super::file::BackupFile;
+use super::frame::{self, Fate, Header, Kind, Place};
+use super::survey::Survey;
+use crate::disk::{Appender, Disk, Opening};
 
-use super::frame::{self, END, RECORDS, VOIDS};
-use super::{BackupError, Contents, Copy, Header, Place};
-use crate::files;
-use crate::keys::Key;
-
-/// A cut costs the records of one frame, and smaller frames compress worse.
+/// Damage costs the records of one frame, and smaller frames compress worse.
 const FRAME_BYTES: usize = 4 << 10;
+const CLOSING_BYTES: u64 = frame::frame_bytes(0);
 
-#[derive(Debug)]
 pub struct Writer {
-    file: File,
-    /// `None` after a failed write or sync, when nothing later could be relied on.
-    length: Mutex<Option<u64>>,
+    header: Header,
+    file: Appender,
+    /// Where the file was found damaged, if it was.
+    pub damaged_at: Option<u64>,
+}
+
+/// A batch of copies in the file. They are in doubt until `Writer::settle` says more.
+#[must_use]
+pub struct Copies {
+    frames: Range<u64>,
+    places: Vec<Place>,
 }
 
 impl Writer {
     /// Makes an empty backup. An existing file is never replaced.
-    pub fn create(path: &Path, db: u32) -> io::Result<Header> {
+    pub fn create(disk: &dyn Disk, path: &Path, db: u32) -> io::Result<Header> {
         let header = Header { db, mark: fastrand::u64(..) };
-        let mut file = files::private().create_new(true).open(path)?;
-        let written = file.write_all(&header.encode()).and_then(|()| file.sync_all());
-        written
-            .and_then(|()| files::sync_folder_of(path))
-            .inspect_err(|_| drop(std::fs::remove_file(path)))?;
+        let file = disk.open(path, Opening::New)?;
+        if let Err(error) = file.write_all_at(&header.encode(), 0).and_then(|()| file.sync()) {
+            disk.remove(path);
+            return Err(error);
+        }
         Ok(header)
     }
 
-    /// Drops a frame that a crash has torn: its keys were never deleted.
-    pub fn reopen(path: &Path, header: Header) -> Result<Self, BackupError> {
-        let contents = Contents::check(path)?;
-        if contents.header != header {
+    /// Goes on after the last whole frame. The job has seen the file synced up to `known_length`.
+    pub fn reopen(
+        disk: &dyn Disk,
+        path: &Path,
+        header: Header,
+        known_length: u64,
+    ) -> Result<Self, BackupError> {
+        let file = disk.open(path, Opening::Existing)?;
+        let mut backup = BackupFile::open(file.clone())?;
+        if backup.header != header {
             return Err(BackupError::NotOurs);
         }
-        let file = files::private().open(path)?;
-        file.set_len(contents.length)?;
-        Ok(Self { file, length: Mutex::new(Some(contents.length)) })
+        if backup.length < known_length {
+            return Err(BackupError::Shortened);
+        }
+        let survey = Survey::take(&mut backup)?;
+        // What was synced is never cut away, even where it can no longer be read.
+        let length = survey.length.max(known_length);
+        let lost_end = (survey.length < length).then_some(survey.length);
+        let damaged_at = survey.damage.first().map(|damage| damage.start).or(lost_end);
+        // A file of version 1 is about to get frames that only version 2 knows.
+        file.write_all_at(&header.encode(), 0)?;
+        let file = Appender::new(file, length)?;
+        file.reserve(CLOSING_BYTES)?;
+        Ok(Self { header, file, damaged_at })
     }
 
+    /// Also reserves the room for their outcome. They last only after `sync`.
     pub fn append<'a>(
         &self,
-        records: impl IntoIterator<Item = (&'a Key, &'a Copy)>,
-    ) -> io::Result<Vec<Place>> {
-        let (mut frames, mut plain, mut places, mut index) =
-            (Vec::new(), Vec::new(), Vec::new(), 0);
+        records: impl IntoIterator<Item = (&'a [u8], &'a Dump)>,
+    ) -> io::Result<Copies> {
+        let mut frames = Vec::new();
+        let mut plain = Vec::new();
+        let mut places = Vec::new();
+        let mut index = 0;
         let mut records = records.into_iter().peekable();
-        while let Some((key, copy)) = records.next() {
-            frame::put_record(&mut plain, key, copy);
-            places.push((frames.len() as u64, index));
+        while let Some((key, dump)) = records.next() {
+            frame::put_record(&mut plain, key, dump);
+            places.push(Place { frame: frames.len() as u64, index });
             index += 1;
             if plain.len() >= FRAME_BYTES || records.peek().is_none() {
-                frame::put_frame(
-                    &mut frames,
-                    RECORDS,
-                    &lz4_flex::block::compress_prepend_size(&plain),
-                );
+                let compressed = lz4_flex::block::compress_prepend_size(&plain);
+                self.header.put_frame(&mut frames, Kind::Copies, self.file.synced(), &compressed);
                 plain.clear();
                 index = 0;
             }
         }
-        let start = self.write(&frames)?;
-        Ok(places.into_iter().map(|(offset, index)| (start + offset, index)).collect())
+        let bytes = frames.len() as u64;
+        let outcome_bytes = frame::largest_outcome(places.len());
+        self.file.reserve(bytes + outcome_bytes)?;
+        let appended = self.file.append(&frames);
+        self.file.release(if appended.is_ok() { bytes } else { bytes + outcome_bytes });
+        let start = appended?;
+        for place in &mut places {
+            place.frame += start;
+        }
+        Ok(Copies { frames: start..start + bytes, places })
     }
 
-    /// Takes back records whose keys were not deleted after all.
-    pub fn void(&self, places: &[Place]) -> io::Result<()> {
-        self.write_frame(VOIDS, &frame::encode_voids(places))
+    pub fn sync(&self) -> io::Result<()> {
+        self.file.sync()
+    }
+
+    /// Fails if the file has been moved, removed or changed.
+    pub fn check_in_place(&self) -> io::Result<()> {
+        self.file.check_in_place()
+    }
+
+    pub fn synced(&self) -> u64 {
+        self.file.synced()
+    }
+
+    /// Records what became of each of `copies`. It lasts with the next sync.
+    pub fn settle(&self, copies: Copies, fates: impl Iterator<Item = Fate>) -> io::Result<()> {
+        let reserved = frame::largest_outcome(copies.places.len());
+        let outcome = frame::encode_outcome(&copies.frames, copies.places.into_iter().zip(fates));
+        let appended = self.append_frame(Kind::Outcome, &outcome);
+        self.file.release(reserved);
+        appended
     }
 
     pub fn close(&self) -> io::Result<()> {
-        self.write_frame(END, &[])
+        self.file.sync()?;
+        self.append_frame(Kind::Closed, &[])?;
+        self.file.sync()?;
+        self.file.trim();
+        self.file.check_in_place()
     }
 
-    fn write_frame(&self, kind: u8, body: &[u8]) -> io::Result<()> {
+    fn append_frame(&self, kind: Kind, content: &[u8]) -> io::Result<()> {
         let mut bytes = Vec::new();
-        frame::put_frame(&mut bytes, kind, body);
-        self.write(&bytes).map(drop)
-    }
-
-    /// Gives the offset at which `bytes` begin.
-    fn write(&self, bytes: &[u8]) -> io::Result<u64> {
-        let mut length = self.length.lock();
-        let start = length.take().ok_or_else(|| io::Error::other("an earlier write failed"))?;
-        self.file.write_all_at(bytes, start)?;
-        self.file.sync_data()?;
-        *length = Some(start + bytes.len() as u64);
-        Ok(start)
+        self.header.put_frame(&mut bytes, kind, self.file.synced(), content);
+        self.file.append(&bytes).map(drop)
     }
 }

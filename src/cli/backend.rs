@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::anyhow;
 
 use super::failure::{Failure, Outcome};
-use crate::admin::{CallError, Client, Presence, Verb};
+use crate::admin::{CallError, Client, Verb};
 use crate::config::{Config, Flags};
 use crate::control::Target;
-use crate::jobs::{Host, JobId, Manager, Report, Stop, Store};
+use crate::jobs::{JobId, Manager, Process, Report, Stop, Store};
 use crate::upstream::{Access, Deployment, Dialer};
 
 pub(super) enum Backend {
@@ -33,19 +33,20 @@ pub(super) fn sidecar(config: &Config) -> Outcome<Client> {
     Ok(Client::find(&config.state_dir)?.ok_or_else(absent)?)
 }
 
-/// An engine in this process. It also honours the `protect` of the sidecar on its state directory,
+/// An engine in this process. Its jobs also honour the `protect` of the sidecar on its state directory,
 /// because two addresses may well be one server.
 pub(super) fn own_manager(
     config: &Config,
     access: Access,
     usual_target: Target,
 ) -> Outcome<Arc<Manager>> {
-    let mut rules = config.rules.clone();
-    rules
-        .protect
-        .extend(Presence::find(&config.state_dir).into_iter().flat_map(|sidecar| sidecar.protect));
     let deployment = Deployment::new(Dialer::new(access)?, config.tuning(usual_target));
-    Ok(Manager::new(Store::new(&config.state_dir), Arc::new(deployment), Host::Command, rules))
+    Ok(Manager::new(
+        Store::new(&config.state_dir),
+        Arc::new(deployment),
+        Process::Command,
+        config.rules.clone(),
+    ))
 }
 
 impl Backend {

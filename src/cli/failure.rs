@@ -40,7 +40,7 @@ impl From<std::io::Error> for Failure {
 impl From<JobError> for Failure {
     fn from(error: JobError) -> Self {
         match error {
-            JobError::Invalid(message) => Self::Usage(message),
+            JobError::Invalid(invalid) => Self::Usage(invalid.0),
             other => Self::Failed(other.into()),
         }
     }

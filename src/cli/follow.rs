@@ -1,9 +1,11 @@
 //! Stays with a job until it stops.
 
 use std::ffi::c_int;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
+
+use anyhow::anyhow;
 
 use super::backend::Backend;
 use super::failure::Outcome;
@@ -30,6 +32,23 @@ impl Interruption {
 
     pub(super) fn has_come(&self) -> bool {
         self.0.load(Relaxed)
+    }
+
+    /// Starting a job can wait long for a server or a large file, and a signal does not.
+    pub(super) fn await_start(
+        &self,
+        start: impl FnOnce() -> Outcome<Report> + Send + 'static,
+    ) -> Outcome<Report> {
+        let (sender, started) = mpsc::channel();
+        std::thread::spawn(move || sender.send(start()).is_ok());
+        loop {
+            let has_come = self.has_come();
+            match started.recv_timeout(POLL) {
+                Ok(outcome) => return outcome,
+                Err(mpsc::RecvTimeoutError::Timeout) if !has_come => {}
+                Err(_) => return Err(anyhow!("stopped before the job had started").into()),
+            }
+        }
     }
 }
 

@@ -18,7 +18,7 @@ use super::hints::Hints;
 use super::summary::summary;
 use crate::admin::{Client, Verb};
 use crate::config::{Config, Flags, PASSWORD_VARIABLE, UpstreamFlags};
-use crate::jobs::{JobId, Manager, Report, Runner, Spec, State, Stop, Store};
+use crate::jobs::{JobError, JobId, Manager, Report, Runner, Spec, State, Stop, Store};
 use crate::upstream::Access;
 
 pub(super) struct JobContext {
@@ -64,7 +64,7 @@ impl JobContext {
     }
 
     pub(super) fn submit(mut self, mut spec: Spec) -> Outcome {
-        spec.complete_and_check().map_err(Failure::Usage)?;
+        spec.complete_and_check().map_err(JobError::from)?;
         self.hints.command = Some(spec.command());
         let client = self.sidecar()?;
         let spool = self.settle_paths(&mut spec)?;
@@ -91,7 +91,7 @@ impl JobContext {
             let id = manager.prepare(spec)?.id;
             return self.resume_in_background(id, manager.deployment().dialer().access());
         }
-        self.run_here(manager, |manager| {
+        self.run_here(manager, move |manager| {
             let report = manager.submit(spec, None)?;
             drop(spool);
             Ok(report)
@@ -114,7 +114,7 @@ impl JobContext {
             return self.resume_in_background(id, &access);
         }
         let manager = own_manager(&self.config, access, record.target)?;
-        self.run_here(manager, |manager| Ok(manager.resume(id)?))
+        self.run_here(manager, move |manager| Ok(manager.resume(id)?))
     }
 
     pub(super) fn watch(&self, id: JobId) -> Outcome {
@@ -134,13 +134,14 @@ impl JobContext {
     fn run_here(
         &self,
         manager: Arc<Manager>,
-        start: impl FnOnce(&Arc<Manager>) -> Outcome<Report>,
+        start: impl FnOnce(&Arc<Manager>) -> Outcome<Report> + Send + 'static,
     ) -> Outcome {
         // Under nohup a hangup is ignored, and stdout is no terminal.
         let hangup = std::io::IsTerminal::is_terminal(&std::io::stdout()).then_some(SIGHUP);
         let interruption =
             Interruption::by(&[SIGINT, SIGTERM].into_iter().chain(hangup).collect::<Vec<_>>())?;
-        let id = start(&manager)?.id;
+        let starter = manager.clone();
+        let id = interruption.await_start(move || start(&starter))?.id;
         self.attend_to_end(&Backend::Own(manager), id, &interruption)
     }
 
@@ -219,7 +220,7 @@ impl JobContext {
         } else {
             Box::new(std::fs::File::open(&list).with_context(|| unreadable(list))?)
         };
-        crate::files::create_private_dirs(&self.config.state_dir)?;
+        crate::disk::files::create_private_dirs(&self.config.state_dir)?;
         let mut spool = NamedTempFile::with_prefix_in("piped-keys-", &self.config.state_dir)?;
         std::io::copy(&mut input, &mut spool).with_context(|| unreadable(list))?;
         *list = spool.path().into();

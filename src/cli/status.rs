@@ -59,8 +59,12 @@ pub(super) fn jobs(reports: &[Report]) -> String {
         return "There are no jobs.".into();
     }
     let row = |report: &Report| {
-        let why =
-            report.hold.as_ref().map(|hold| format!("holding: {hold}")).or(report.error.clone());
+        let why = report
+            .hold
+            .as_ref()
+            .map(|hold| format!("holding: {hold}"))
+            .or(report.error.clone())
+            .or(report.paused_because.clone());
         let what = [report.command.clone()].into_iter().chain(why).filter(|line| !line.is_empty());
         vec![
             report.id.to_string(),

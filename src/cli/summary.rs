@@ -96,6 +96,10 @@ fn remarks(report: &Report) -> Vec<String> {
         "could not be {verb}, such as {}",
         report.first_refusal.as_deref().unwrap_or_default()
     );
+    let in_doubt = format!(
+        "may never have been deleted, such as {}: none of these replaces a live key",
+        report.first_in_doubt.as_ref().map(ToString::to_string).unwrap_or_default()
+    );
     let counted = [
         (report.refused, refusal.as_str()),
         (report.protected, "left alone under `protect`"),
@@ -103,6 +107,8 @@ fn remarks(report: &Report) -> Vec<String> {
         (if report.is_from_list { report.missing } else { 0 }, "already gone"),
         (report.existing, "already there, and left alone; --replace overwrites"),
         (report.expired, "expired since the backup"),
+        (report.in_doubt, in_doubt.as_str()),
+        (report.unlogged, "not in the log, which has not taken them; a resumed job adds them"),
         (report.unconfirmed, "probably changed as well: the server's reply was lost"),
     ];
     let counted = counted.into_iter().filter(|(number, _)| *number > 0);
@@ -118,6 +124,7 @@ fn remarks(report: &Report) -> Vec<String> {
             .map(|(db, size)| format!("db {db} holds {}: select it with --db {db}.", keys(*size))),
     );
     lines.extend(report.live_use.iter().flat_map(live_use));
+    lines.extend(report.paused_because.iter().map(|why| format!("Why: {why}.")));
     lines.extend(report.notes.iter().map(|note| format!("Note: {note}.")));
     lines
 }

@@ -108,7 +108,15 @@ impl Config {
             },
             target: upstream.target.or(file.target),
             max_share: file.max_share.map_or(1.0, |share| share.fraction().max(0.001)),
-            rules: Rules { protect: file.protect, max_rate: file.max_rate },
+            rules: Rules {
+                protect: file.protect,
+                max_rate: file.max_rate,
+                policies: file
+                    .policy
+                    .iter()
+                    .map(|(name, it)| (name.clone(), it.job.clone()))
+                    .collect(),
+            },
             policies: file.policy,
             replica_patience: file.replica_patience.map_or(Duration::from_secs(300), Span::get),
             serve: Serve {

@@ -34,6 +34,12 @@ pub enum Hold {
     Reclaiming,
     /// Changes wait while the server is helped through the rehashing of a table.
     Rehashing,
+    /// A restore would make the server evict other keys.
+    MemoryFull {
+        maxmemory: u64,
+    },
+    /// The log is a pipe, and its reader has not taken the last lines.
+    LogBehind,
     /// A command of ours is unanswered.
     NoAnswer,
     Unreachable {
@@ -51,7 +57,7 @@ pub enum Hold {
 
 impl Hold {
     /// As in JSON.
-    pub const REASONS: [&str; 13] = [
+    pub const REASONS: [&str; 15] = [
         "baseline",
         "watching",
         "backing_off",
@@ -61,6 +67,8 @@ impl Hold {
         "lazy_free",
         "reclaiming",
         "rehashing",
+        "memory_full",
+        "log_behind",
         "no_answer",
         "unreachable",
         "topology",
@@ -109,6 +117,13 @@ impl fmt::Display for Hold {
             }
             Self::Reclaiming => write!(out, "the server is giving freed memory back to the system"),
             Self::Rehashing => write!(out, "helping the server to finish resizing its table"),
+            Self::MemoryFull { maxmemory } => write!(
+                out,
+                "the server is near its maxmemory of {}, and would evict other keys; free memory \
+                 or raise maxmemory",
+                units::bytes(*maxmemory)
+            ),
+            Self::LogBehind => write!(out, "the log is a pipe, and nothing is reading it"),
             Self::NoAnswer => write!(out, "the server is not answering (CLIENT PAUSE, or a stall)"),
             Self::Unreachable { error } => write!(out, "the server is unreachable: {error}"),
             Self::Topology { detail } => out.write_str(detail),

@@ -4,7 +4,7 @@ use crate::control::Hold;
 use crate::upstream::Fault;
 
 #[derive(Debug, Clone, PartialEq)]
-pub(super) enum Interrupt {
+pub enum Interrupt {
     /// Someone asked, or another lane was interrupted.
     Halted,
     LimitReached,
@@ -12,12 +12,37 @@ pub(super) enum Interrupt {
     Retry(Hold),
     /// The data may have been replaced, so the checkpoint means nothing.
     Rescan(Hold),
-    Fatal(String),
+    Fatal(Failure),
+}
+
+/// Why a job fails, sorted by whose doing it is.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Failure {
+    #[error(transparent)]
+    Server(Fault),
+    /// The server or the login lacks something that the job needs.
+    #[error("{0}")]
+    Unsupported(String),
+    /// A guard cannot see enough to let the job go on.
+    #[error("{0}")]
+    Unsafe(String),
+    #[error("cannot {action}: {cause}")]
+    Disk { action: String, cause: String },
+    #[error("cannot start a thread: {0}")]
+    NoThread(String),
+    #[error("internal error: see the log")]
+    Bug,
+}
+
+impl Failure {
+    pub fn disk(action: impl Into<String>, cause: impl std::fmt::Display) -> Self {
+        Self::Disk { action: action.into(), cause: cause.to_string() }
+    }
 }
 
 impl Interrupt {
-    /// When several threads stop at once, the reason that allows the least wins.
-    pub(super) fn or_graver(self, other: Option<Self>) -> Self {
+    /// When several tasks stop at once, the reason that allows the least wins.
+    pub fn or_graver(self, other: Option<Self>) -> Self {
         let gravity = |interrupt: &Self| match interrupt {
             Self::Halted => 0,
             Self::Retry(_) => 1,
@@ -27,15 +52,11 @@ impl Interrupt {
         };
         other.filter(|other| gravity(other) >= gravity(&self)).unwrap_or(self)
     }
+}
 
-    /// A bug in one thread fails its job, and leaves no other thread waiting for it.
-    pub(super) fn on_panic(work: impl FnOnce() -> Result<(), Self>) -> Result<(), Self> {
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
-        outcome.unwrap_or_else(|_| Err(Self::Fatal("internal error: see the log".into())))
-    }
-
-    pub(super) fn disk(what: &str, error: impl std::fmt::Display) -> Self {
-        Self::Fatal(format!("cannot {what}: {error}"))
+impl From<Failure> for Interrupt {
+    fn from(failure: Failure) -> Self {
+        Self::Fatal(failure)
     }
 }
 
@@ -52,14 +73,15 @@ impl From<Fault> for Interrupt {
             Fault::Rejected(_)
             | Fault::NeedsPassword
             | Fault::Forbidden(_)
+            | Fault::UnknownCommand(_)
+            | Fault::ForbiddenInScript(_)
             | Fault::KeyForbidden(_)
             | Fault::CrossSlot
-            | Fault::ForbiddenInScript(_)
             | Fault::KeyExists
             | Fault::BadPayload(_)
             | Fault::NoIdleTimes(_)
             | Fault::WrongType
-            | Fault::Other(_) => Self::Fatal(error),
+            | Fault::Other(_) => Self::Fatal(Failure::Server(fault)),
         }
     }
 }

@@ -1,152 +1,146 @@
-//! What the threads of one running job share.
+//! What the tasks of one running job share.
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
-use governor::clock::Clock;
-use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
-use super::files::Files;
+use super::host::Host;
 use super::interrupt::Interrupt;
-use super::store::{Folder, KeyLog};
-use super::wire::Wire;
-use super::{Record, Report, Spec, Stop, Task};
-use crate::keys::{Key, Matcher, Name};
-use crate::upstream::{BlockingConnection, Deployment, Endpoint, Fault};
+use super::paced::{POLL, Pace};
+use super::plan::Plan;
+use super::rate::{Permit, RateLimit};
+use super::report::{Report, State, Stop};
+use super::state::{Folder, Record, Recorder};
+use crate::keys::Glob;
+use crate::upstream::{Connection, Endpoint, Fault};
 
-const EXAMPLES: usize = 5;
-/// `--max-rate` lets this part of a second's keys go at once.
-const BURSTS_PER_SECOND: u32 = 20;
+/// A journal is left for the other once it is this many times the smallest part of a file.
+const PARTS_PER_JOURNAL: u64 = 4;
 
-pub(super) struct Job {
-    pub spec: Spec,
-    pub matcher: Matcher,
-    pub deployment: Arc<Deployment>,
+pub struct Job {
+    pub plan: Arc<Plan>,
+    pub host: Host,
     pub folder: Folder,
-    pub files: Files,
-    pub record: Mutex<Record>,
-    /// With the most keys that it grants at once.
-    rate: Option<(DefaultDirectRateLimiter, NonZeroU32)>,
-    pub stopping: Arc<AtomicBool>,
-    /// Held from a grant until it is on disk, so that no lane spends a reserve that is not.
-    pub granting: Mutex<()>,
+    pub recorder: Recorder,
+    /// Once this is set, no change is sent.
+    pub is_stopping: Arc<AtomicBool>,
+    /// Replaced as a whole, so that a lane can tell that it has changed.
+    protect: Mutex<Arc<[Glob]>>,
+    rate: Mutex<RateLimit>,
     stop: Mutex<Option<Stop>>,
-    saving: Mutex<()>,
-    has_ended: Mutex<bool>,
-    ended: Condvar,
+    phase: Mutex<Phase>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    Running,
+    /// It sends nothing more, but a file keeps it from saving that.
+    Stopped,
+    Saved,
+    /// It has failed to save its last state.
+    Unsaved,
 }
 
 impl Job {
-    pub(super) fn new(
-        record: Record,
-        folder: Folder,
-        mut files: Files,
-        deployment: Arc<Deployment>,
-        max_rate: Option<NonZeroU32>,
-    ) -> Self {
-        let rate = record.spec.limits.max_rate.into_iter().chain(max_rate).min().map(|rate| {
-            let burst = rate.get().div_ceil(BURSTS_PER_SECOND).try_into().unwrap_or(rate);
-            (RateLimiter::direct(Quota::per_second(rate).allow_burst(burst)), burst)
-        });
-        // A rate is for changes. What changes nothing goes as fast as the target allows.
-        let rate = rate.filter(|_| record.spec.execute || record.spec.task == Task::Sample);
-        // `protect` keeps keys from being changed, not from being counted.
-        let is_census = record.spec.task == Task::Sample && record.spec.select.is_everything();
-        Self {
-            spec: record.spec.clone(),
-            matcher: Matcher::new(
-                &record.spec.select,
-                if is_census { &[] } else { &record.spec.protect },
-            )
-            .within(files.narrowing.take()),
-            deployment,
+    /// `record` is on disk as it is.
+    pub fn new(record: Record, plan: Plan, folder: Folder, host: Host) -> Self {
+        let journal_bytes = PARTS_PER_JOURNAL * host.part_sizes.file_bytes;
+        let job = Self {
+            protect: Mutex::new(record.spec.protect.clone().into()),
+            recorder: Recorder::new(folder.clone(), record, plan.limit, journal_bytes),
+            plan: Arc::new(plan),
+            host,
             folder,
-            files,
-            record: Mutex::new(record),
-            rate,
-            stopping: Arc::default(),
-            granting: Mutex::default(),
+            is_stopping: Arc::default(),
+            rate: Mutex::default(),
             stop: Mutex::default(),
-            saving: Mutex::default(),
-            has_ended: Mutex::default(),
-            ended: Condvar::new(),
+            phase: Mutex::new(Phase::Running),
+        };
+        job.limit_rate(None);
+        job
+    }
+
+    /// An end that is not on disk yet is not announced, unless someone waits for a stop.
+    pub fn report(&self) -> Report {
+        let phase = self.phase();
+        let report = self.recorder.record().report.clone();
+        match phase {
+            Phase::Running => Report { state: State::Running, ..report },
+            Phase::Stopped => {
+                let mut notes = report.notes;
+                notes.push(
+                    "it sends nothing more, but a file is slow to take its last state".into(),
+                );
+                let state = self.asked_stop().unwrap_or(Stop::Pause).state();
+                Report { state, hold: None, rate: 0.0, eta_seconds: None, notes, ..report }
+            }
+            Phase::Saved | Phase::Unsaved => report,
         }
     }
 
-    pub(super) fn report(&self) -> Report {
-        self.record.lock().report.clone()
+    pub fn phase(&self) -> Phase {
+        *self.phase.lock()
+    }
+
+    pub fn enter(&self, phase: Phase) {
+        *self.phase.lock() = phase;
+    }
+
+    pub fn note(&self, note: String) {
+        self.recorder.record().note(note);
     }
 
     /// A connection on the job's db.
-    pub(super) fn connect(&self, server: &Endpoint) -> Result<BlockingConnection, Fault> {
-        self.deployment.dialer().connect(server, self.spec.db(), "job")
+    pub async fn connect(&self, server: &Endpoint) -> Result<Box<dyn Connection>, Fault> {
+        self.host.servers.connect(server, self.plan.db).await
     }
 
-    /// For what any server of the deployment can tell.
-    pub(super) fn connect_to_any(&self) -> Result<BlockingConnection, Fault> {
-        self.connect(&self.deployment.discover()?.members[0].endpoint)
-    }
-
-    /// An operator's wish outranks a shutdown's, whichever came first.
-    pub(super) fn ask_to_stop(&self, stop: Stop) {
+    /// An operator's wish outranks a shutdown's, whichever came first, and a cancel is final.
+    pub fn ask_to_stop(&self, stop: Stop) {
+        let rank = |stop: &Stop| match stop {
+            Stop::Suspend => 0,
+            Stop::Pause => 1,
+            Stop::Cancel => 2,
+        };
         let mut asked = self.stop.lock();
-        if asked.is_none() || stop != Stop::Suspend {
-            *asked = Some(stop);
-        }
-        self.stopping.store(true, Relaxed);
+        *asked = asked.into_iter().chain([stop]).max_by_key(rank);
+        self.is_stopping.store(true, Relaxed);
     }
 
-    pub(super) fn asked_stop(&self) -> Option<Stop> {
+    pub fn asked_stop(&self) -> Option<Stop> {
         *self.stop.lock()
     }
 
-    /// Waits for `--max-rate`, and gives how many of `wanted` keys it lets go at once.
-    pub(super) fn pace(&self, wanted: usize, wire: &Wire) -> Result<usize, Interrupt> {
-        let Some((limiter, burst)) = &self.rate else { return Ok(wanted) };
-        let keys = NonZeroU32::new(wanted as u32).map_or(*burst, |wanted| wanted.min(*burst));
-        while let Err(denied) = limiter.check_n(keys).expect("no more than a burst is asked for") {
-            wire.sleep(denied.wait_time_from(limiter.clock().now()))?;
+    pub fn protection(&self) -> Arc<[Glob]> {
+        self.protect.lock().clone()
+    }
+
+    /// A job keeps every pattern that it has ever run under.
+    pub fn protect(&self, globs: &[Glob]) {
+        let mut record = self.recorder.record();
+        if record.spec.add_protection(globs) {
+            *self.protect.lock() = record.spec.protect.clone().into();
         }
-        Ok(keys.get() as usize)
     }
 
-    pub(super) fn save(&self) -> Result<(), Interrupt> {
-        let _in_order = self.saving.lock();
-        let record = self.record.lock().clone();
-        // A checkpoint must not be ahead of the log.
-        self.files
-            .log
-            .iter()
-            .try_for_each(KeyLog::sync)
-            .map_err(|error| Interrupt::disk("write the log", error))?;
-        self.folder.save(&record).map_err(|error| Interrupt::disk("save the job's state", error))
+    /// `configured` is the config's `max_rate`.
+    pub fn limit_rate(&self, configured: Option<NonZeroU32>) {
+        // A rate is for changes and samples. A dry run goes as fast as the target allows.
+        let is_limited = self.plan.makes_changes || self.plan.sample().is_some();
+        let rate = self.plan.max_rate.into_iter().chain(configured).min();
+        self.rate.lock().per_second = rate.filter(|_| is_limited);
     }
 
-    /// Logs keys that were changed, or would be, and keeps the first few as examples.
-    pub(super) fn list_taken<'a>(
-        &self,
-        keys: impl Iterator<Item = &'a Key> + Clone,
-    ) -> Result<(), Interrupt> {
-        let mut record = self.record.lock();
-        let wanted = EXAMPLES.saturating_sub(record.report.examples.len());
-        record.report.examples.extend(keys.clone().take(wanted).map(|key| Name::example(key)));
-        drop(record);
-        let logged = self.files.log.as_ref().map_or(Ok(()), |log| log.append(keys));
-        logged.map_err(|error| Interrupt::disk("write the log", error))
-    }
-
-    pub(super) fn mark_ended(&self) {
-        *self.has_ended.lock() = true;
-        self.ended.notify_all();
-    }
-
-    /// Whether the job's run ended within `timeout`.
-    pub(super) fn await_end(&self, timeout: Duration) -> bool {
-        let mut has_ended = self.has_ended.lock();
-        self.ended.wait_while_for(&mut has_ended, |has_ended| !*has_ended, timeout);
-        *has_ended
+    /// Waits for `--max-rate`, and gives how many of `wanted` keys it lets go at once.
+    pub(super) async fn await_rate(&self, wanted: usize, pace: &Pace) -> Result<usize, Interrupt> {
+        loop {
+            let permit = self.rate.lock().take(wanted, self.host.clock.now());
+            match permit {
+                Permit::Keys(keys) => return Ok(keys),
+                Permit::Wait(time) => pace.sleep(time.min(POLL)).await?,
+            }
+        }
     }
 }

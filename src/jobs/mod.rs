@@ -1,31 +1,45 @@
-//! Jobs: a key source, a filter and an action, run under each server's throttle.
+//! Jobs: keys from a source, through a filter, to an operation, under each server's budget.
 //!
-//! `manager` starts and stops a `job`, whose `engine` feeds keys from a `source` to an `action`.
-//! `store` keeps what must outlive the process.
+//! Each module imports only those above it.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `spec`, `report`, `error`, `plan` | A request, what a job says of itself, and the checked request |
+//! | `interrupt`, `round`, `rate` | Why work stops, what becomes of a key, and `--max-rate` |
+//! | `host`, `paced` | The clock, servers and disk that a job is given, and a connection that takes turns |
+//! | `condition` | What a key must be, beyond its name |
+//! | `operation` | Unlink, expire, restore, copy-then-unlink and sample |
+//! | `source` | Scans, key lists and backups |
+//! | `state` | The record, ledger, journal and log on disk |
+//! | `job`, `intake` | What a job's tasks share, and how a job is made |
+//! | `engine` | Lanes, shards and the gate that every change passes |
+//! | `forecast`, `run` | One run of a job, from being taken up to its last checkpoint |
+//! | `rules`, `manager` | What the config imposes, and the jobs of one process |
 
-mod action;
+mod condition;
 mod engine;
 mod error;
-mod files;
 mod forecast;
+mod host;
 mod intake;
 mod interrupt;
 mod job;
-mod ledger;
-mod live;
 mod manager;
-mod pass;
+mod operation;
+mod paced;
+mod plan;
+mod rate;
 mod report;
+mod round;
+mod rules;
 mod run;
 mod source;
 mod spec;
-mod store;
-mod wire;
+mod state;
 
-pub use error::JobError;
-pub use forecast::Forecast;
-
-pub use manager::{Host, Manager, Rules};
-pub use report::{JobId, PolicyRun, Report, ShardReport, State, Stop};
+pub use error::{InvalidRequest, JobError};
+pub use manager::{Manager, Process};
+pub use report::{Forecast, JobId, PolicyRun, Report, ShardReport, State, Stop};
+pub use rules::Rules;
 pub use spec::{Expiry, Limits, Restore, Spec, Task, path_word};
-pub use store::{Record, Runner, Store};
+pub use state::{Record, Runner, Store, publish_protection};

@@ -5,11 +5,13 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Forecast, Task};
+use super::spec::Task;
 use crate::control::Hold;
 use crate::keys::Name;
-use crate::sample::SampleReport;
+use crate::sample::{Interval, SampleReport};
 use crate::upstream::Endpoint;
+
+const EXAMPLES: usize = 5;
 
 pub type JobId = u64;
 
@@ -97,6 +99,11 @@ pub struct Report {
     /// In a restore: keys left as they are because they exist, and keys that have expired since.
     pub existing: u64,
     pub expired: u64,
+    /// In a restore: keys that the purge may not have deleted, which replace no live key.
+    pub in_doubt: u64,
+    pub first_in_doubt: Option<Name>,
+    /// Keys that belong in the log, and that it has not taken.
+    pub unlogged: u64,
     /// Where a sidecar's proxy could watch.
     pub live_use: Option<crate::usage::LiveUse>,
     /// The standing policy that started it.
@@ -118,7 +125,19 @@ pub struct Report {
     /// When nothing matched: the other dbs that hold keys, with how many.
     pub other_dbs: Vec<(u32, u64)>,
     pub notes: Vec<String>,
+    /// Where it was a guard that paused the job.
+    pub paused_because: Option<String>,
     pub error: Option<String>,
+}
+
+/// What a dry run expects of the real run.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Forecast {
+    pub keys: Interval,
+    /// Unknown where MEMORY is forbidden, or where the sample met no match.
+    pub bytes: Option<Interval>,
+    /// A rough figure, from the dry run's own pace.
+    pub seconds: Option<f64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -129,6 +148,12 @@ pub struct PolicyRun {
 }
 
 impl Report {
+    /// Keeps the first few keys that were changed, or would be.
+    pub(super) fn add_examples<'a>(&mut self, keys: impl Iterator<Item = &'a [u8]>) {
+        let wanted = EXAMPLES.saturating_sub(self.examples.len());
+        self.examples.extend(keys.take(wanted).map(Name::example));
+    }
+
     /// How many keys a running dry run will have matched at its end.
     pub fn expected_matches(&self) -> Option<u64> {
         // Early on the sample knows more, and later the walk does.

@@ -3,19 +3,12 @@
 use std::num::{NonZeroU32, NonZeroU64};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::keys::{Glob, Name, Selection};
 use crate::sample::SampleOptions;
 use crate::units::{Percent, Size, Span};
-use crate::usage::UnusedGuard;
-
-const DEFAULT_JITTER: f64 = 0.1;
-const DEFAULT_WATCH: Duration = Duration::from_secs(10);
-/// DUMP of this much takes a few milliseconds.
-const DEFAULT_LARGEST_COPY: u64 = 1_000_000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -62,12 +55,6 @@ pub struct Expiry {
     pub shorten: bool,
 }
 
-impl Expiry {
-    pub(super) fn spread(&self) -> Duration {
-        self.ttl.get().mul_f64(self.jitter.map_or(DEFAULT_JITTER, Percent::fraction))
-    }
-}
-
 #[derive(Debug, Default, Clone, PartialEq, clap::Args, Serialize, Deserialize)]
 #[command(next_help_heading = "Limits")]
 #[serde(default, deny_unknown_fields)]
@@ -92,16 +79,8 @@ pub struct Limits {
     pub watch_for: Option<Span>,
     /// Let --if-unused go on although some clients cannot be seen. A use that it sees still stops the job
     #[arg(long, requires = "if_unused")]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub accept_unseen: bool,
-}
-
-impl Limits {
-    pub(super) fn unused_guard(&self) -> Option<UnusedGuard> {
-        self.if_unused.then(|| UnusedGuard {
-            period: self.watch_for.map_or(DEFAULT_WATCH, Span::get),
-            accept_unseen: self.accept_unseen,
-        })
-    }
 }
 
 #[derive(Debug, Clone, PartialEq, clap::Args, Serialize, Deserialize)]
@@ -114,6 +93,14 @@ pub struct Restore {
     #[arg(long)]
     #[serde(default)]
     pub replace: bool,
+    /// Restore what can be read of a file that is damaged
+    #[arg(long)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub skip_damaged: bool,
+    /// Go on even if the server has to evict other keys to make room
+    #[arg(long)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub allow_eviction: bool,
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
@@ -162,53 +149,25 @@ impl Spec {
         }
     }
 
-    /// Only a sample and a restore may leave out which keys they are about.
-    pub fn complete_and_check(&mut self) -> Result<(), String> {
-        let removes = matches!(self.task, Task::Purge | Task::Expire);
-        self.select.all |= !removes && !self.select.names_keys();
-        self.select.check()?;
-        self.sample.iter().try_for_each(SampleOptions::check)?;
-        let is_sample = self.task == Task::Sample;
-        let refusal = if is_sample
-            && (self.execute || self.log.is_some() || self.limits.limit.is_some())
-        {
-            "a sample changes nothing, so it takes no --execute, --log or --limit; --samples sets its size"
-        } else if self.restore.is_some() != (self.task == Task::Restore) {
-            "a file to restore goes with the restore task, and only with it"
-        } else if self.restore.is_some()
-            && (self.select.idle_over.is_some() || self.select.larger_than.is_some())
-        {
-            "a backup holds no idle times or sizes in memory, so a restore cannot select by them"
-        } else if self.backup.is_some() && self.task != Task::Purge {
-            "only a purge takes a backup"
-        } else if self.limits.if_unused && !removes {
-            "--if-unused goes with purge and expire"
-        } else if self.limits.accept_unseen && !self.limits.if_unused {
-            "--accept-unseen goes with --if-unused"
-        } else if self.sample.is_some() && !is_sample {
-            "sample options go only with the sample task"
-        } else if self.expire.is_some() != (self.task == Task::Expire) {
-            "a TTL goes with the expire task, and only with it"
-        } else if self.expire.as_ref().is_some_and(|expiry| expiry.ttl.get().as_millis() == 0) {
-            "--ttl must be at least 1ms"
-        } else if self.limits.max_share.is_some_and(|share| share.fraction() < 0.001) {
-            "--max-share must be at least 0.1%"
-        } else if self.limits.scan_on == ScanOn::Replica
-            && (self.select.keys_from.is_some() || self.restore.is_some())
-        {
-            "--scan-on replica cannot go with a list or a backup, which need no scan"
-        } else {
-            return Ok(());
-        };
-        Err(refusal.into())
+    /// Gives whether any of `globs` is new to it.
+    pub(super) fn add_protection(&mut self, globs: &[Glob]) -> bool {
+        let before = self.protect.len();
+        for glob in globs {
+            if !self.protect.contains(glob) {
+                self.protect.push(glob.clone());
+            }
+        }
+        self.protect.len() > before
     }
 
     /// The command line that asks for this job, less `slacktide` and `--log`.
     pub fn command(&self) -> String {
         let mut words = vec![self.task.name().to_owned()];
-        if let Some(Restore { file, replace }) = &self.restore {
+        if let Some(Restore { file, replace, skip_damaged, allow_eviction }) = &self.restore {
             words.push(path_word(file));
             words.extend(replace.then(|| "--replace".into()));
+            words.extend(skip_damaged.then(|| "--skip-damaged".into()));
+            words.extend(allow_eviction.then(|| "--allow-eviction".into()));
         }
         words.extend(self.select.flags());
         words.extend(self.backup.as_ref().map(|file| format!("--backup {}", path_word(file))));
@@ -238,14 +197,6 @@ impl Spec {
             .iter_mut()
             .chain(&mut self.backup)
             .chain(self.restore.iter_mut().map(|restore| &mut restore.file))
-    }
-
-    pub(super) fn largest_copy(&self) -> u64 {
-        self.backup_max_size.map_or(DEFAULT_LARGEST_COPY, |size| size.0)
-    }
-
-    pub(super) fn db(&self) -> u32 {
-        self.select.db.unwrap_or(0)
     }
 }
 

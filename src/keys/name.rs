@@ -101,6 +101,12 @@ impl fmt::Display for Name {
     }
 }
 
+impl std::borrow::Borrow<[u8]> for Name {
+    fn borrow(&self) -> &[u8] {
+        &self.0
+    }
+}
+
 impl FromStr for Name {
     type Err = &'static str;
 

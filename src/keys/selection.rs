@@ -105,6 +105,12 @@ impl Selection {
             || self.larger_than.is_some()
     }
 
+    /// `--idle-over` in whole seconds. The server's idle clock ticks in seconds and can show one too
+    /// many, so a key must show more than this.
+    pub fn idle_seconds(&self) -> Option<u64> {
+        self.idle_over.map(|idle| idle.get().as_nanos().div_ceil(1_000_000_000) as u64)
+    }
+
     pub fn is_everything(&self) -> bool {
         self.all && self.exclude.is_empty() && !self.has_conditions()
     }

@@ -1,11 +1,11 @@
 //! A key list as a set, at eight bytes a key.
 
-use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::BufReader;
 use std::path::Path;
 
 use super::ListReader;
+use crate::disk::{Disk, FileReader, Opening};
 
 const MOST_KEYS: usize = 1_000_000;
 
@@ -17,9 +17,11 @@ pub struct KeySet {
 }
 
 impl KeySet {
-    pub fn read(list: &Path) -> anyhow::Result<Self> {
-        let (mut reader, hasher) =
-            (ListReader::new(BufReader::new(File::open(list)?)), RandomState::new());
+    pub fn read(disk: &dyn Disk, list: &Path) -> anyhow::Result<Self> {
+        let file = disk.open(list, Opening::Read)?;
+        let whole = FileReader { range: 0..file.length()?, file };
+        let mut reader = ListReader::new(BufReader::new(whole));
+        let hasher = RandomState::new();
         let mut sorted = Vec::new();
         while let Some(key) = reader.next_key()? {
             anyhow::ensure!(sorted.len() < MOST_KEYS, "the list has over a million keys");

@@ -56,7 +56,7 @@ impl TryFrom<Written> for Policy {
         if job.task == Task::Restore {
             return Err("a policy cannot restore".into());
         }
-        job.complete_and_check()?;
+        job.complete_and_check().map_err(|invalid| invalid.0)?;
         Ok(Self { trigger, job })
     }
 }

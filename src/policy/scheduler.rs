@@ -15,7 +15,7 @@ use tracing::{info, warn};
 use super::definition::Trigger;
 use super::timetable::Entry;
 use super::{Policies, Policy};
-use crate::files;
+use crate::disk::files;
 use crate::jobs::{Manager, PolicyRun, Report, State};
 use crate::upstream::{Fault, Member};
 

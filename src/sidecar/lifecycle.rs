@@ -16,7 +16,8 @@ use super::handover::{self, Predecessor};
 use crate::admin::{self, Api, Presence};
 use crate::config::{Config, Flags, LogFormat};
 use crate::control::Target;
-use crate::jobs::{Host, Manager, Store};
+use crate::disk::SystemDisk;
+use crate::jobs::{Manager, Process, Store, publish_protection};
 use crate::policy::{Policies, Scheduler};
 use crate::proxy::{Listeners, Proxy, ProxySettings};
 use crate::upstream::{Access, Deployment, Dialer, Endpoint, server_config};
@@ -82,6 +83,7 @@ pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Resu
         Err(error) => warn!("no other sidecar will be able to take over from this one: {error}"),
     }
     predecessor.into_iter().for_each(Predecessor::dismiss);
+    sidecar.start_adopting();
     sidecar.start_scheduler();
     info!(
         "listening on {}, admin on {admin}, upstream {}",
@@ -89,15 +91,13 @@ pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Resu
     );
 
     loop {
-        sidecar.manager.adopt();
-        match events.recv_timeout(TICK) {
+        match events.recv() {
             Ok(Event::Reload) => sidecar.reload(),
-            Ok(Event::Stop) => break,
+            Ok(Event::Stop) | Err(_) => break,
             Ok(Event::Succeeded) => {
                 drop(close_admin);
                 break;
             }
-            Err(_) => {}
         }
     }
     sidecar.stop(&events);
@@ -189,7 +189,7 @@ impl Sidecar {
         let manager = Manager::new(
             Store::new(&config.state_dir),
             deployment,
-            Host::Sidecar(proxy.watchlist()),
+            Process::Sidecar(proxy.watchlist()),
             config.rules.clone(),
         );
         let admin = admin.reachable();
@@ -208,6 +208,13 @@ impl Sidecar {
 
     /// A full disk costs commands their way in, but does not keep clients from theirs.
     fn announce(&self) {
+        let state_dir = &self.config.state_dir;
+        if let Err(error) = publish_protection(&SystemDisk, state_dir, &self.presence.protect) {
+            warn!(
+                "`protect` will not bind jobs with --upstream: cannot write to {}: {error}",
+                state_dir.display()
+            );
+        }
         if let Err(error) = self.presence.announce(&self.config.state_dir) {
             warn!(
                 "commands will not find this sidecar: cannot write to {}: {error}",
@@ -231,10 +238,22 @@ impl Sidecar {
         }
         self.manager.deployment().tune(new.tuning(Target::Auto));
         self.presence.protect = new.rules.protect.clone();
-        self.announce();
         self.manager.set_rules(new.rules);
+        self.announce();
         *self.policies.lock() = new.policies;
         info!("settings reloaded");
+    }
+
+    /// On a thread of its own, so that no job's files can keep a signal waiting.
+    fn start_adopting(&self) {
+        let proxy = self.proxy.clone();
+        let manager = self.manager.clone();
+        std::thread::spawn(move || {
+            while !proxy.is_draining() {
+                manager.adopt();
+                std::thread::sleep(TICK);
+            }
+        });
     }
 
     /// On a thread of its own, since starting a job may wait for a server.

@@ -42,7 +42,12 @@ impl dyn Connection + '_ {
     ) -> Result<Option<T>, Fault> {
         match self.call(words).await {
             Ok(value) => Ok(Some(value)),
-            Err(Fault::Forbidden(_) | Fault::KeyForbidden(_) | Fault::Other(_)) => Ok(None),
+            Err(
+                Fault::Forbidden(_)
+                | Fault::UnknownCommand(_)
+                | Fault::KeyForbidden(_)
+                | Fault::Other(_),
+            ) => Ok(None),
             Err(fault) => Err(fault),
         }
     }
@@ -66,7 +71,7 @@ impl dyn Connection + '_ {
         for reply in self.exchange(&packed, sections.len()).await? {
             match reply {
                 Ok(Value::BulkString(section)) => text += &String::from_utf8_lossy(&section),
-                Ok(_) | Err(Fault::Forbidden(_) | Fault::Other(_)) => {}
+                Ok(_) | Err(Fault::Forbidden(_) | Fault::UnknownCommand(_) | Fault::Other(_)) => {}
                 Err(fault) => return Err(fault),
             }
             text.push('\n');

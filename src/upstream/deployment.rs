@@ -135,7 +135,7 @@ impl Deployment {
         for sentinel in &self.dialer.access().address.endpoints {
             match self.scout(sentinel, || self.dialer.anonymous(sentinel), ask) {
                 Ok(fields) => views.extend(sentinel_view(&fields)),
-                Err(Fault::Other(why) | Fault::Forbidden(why)) => {
+                Err(Fault::Other(why) | Fault::Forbidden(why) | Fault::UnknownCommand(why)) => {
                     failure =
                         Fault::Rejected(format!("{sentinel} knows no primary {service}: {why}"));
                 }

@@ -76,12 +76,12 @@ impl Dialer {
         let mut connection = self.anonymous(endpoint)?;
         self.log_in(&mut connection)?;
         match connection.call::<()>(&["CLIENT", "SETNAME", &format!("slacktide-{purpose}")]) {
-            Ok(()) | Err(Fault::Forbidden(_) | Fault::Other(_)) => {}
+            Ok(()) | Err(Fault::Forbidden(_) | Fault::UnknownCommand(_) | Fault::Other(_)) => {}
             Err(fault) => return Err(fault),
         }
         if db != 0 {
             connection.call::<()>(&["SELECT", &db.to_string()]).map_err(|fault| match fault {
-                Fault::Forbidden(why) | Fault::Other(why) => {
+                Fault::Forbidden(why) | Fault::UnknownCommand(why) | Fault::Other(why) => {
                     Fault::Rejected(format!("cannot select db {db}: {why}"))
                 }
                 other => other,
@@ -99,11 +99,17 @@ impl Dialer {
         let password = password.as_ref().map_or("", Secret::reveal);
         let words: Vec<&str> = ["AUTH"].into_iter().chain(user).chain([password]).collect();
         connection.call(&words).map_err(|fault| match fault {
-            Fault::Other(_) | Fault::Forbidden(_) if password.is_empty() => Fault::NeedsPassword,
-            Fault::Other(_) | Fault::Forbidden(_) => Fault::Rejected(format!(
-                "wrong password for user {}, or no such user (WRONGPASS)",
-                user.unwrap_or("default")
-            )),
+            Fault::Other(_) | Fault::Forbidden(_) | Fault::UnknownCommand(_)
+                if password.is_empty() =>
+            {
+                Fault::NeedsPassword
+            }
+            Fault::Other(_) | Fault::Forbidden(_) | Fault::UnknownCommand(_) => {
+                Fault::Rejected(format!(
+                    "wrong password for user {}, or no such user (WRONGPASS)",
+                    user.unwrap_or("default")
+                ))
+            }
             other => other,
         })
     }

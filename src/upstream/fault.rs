@@ -39,7 +39,10 @@ pub enum Fault {
     Transient(String),
     #[error("{0}")]
     Replacing(String),
-    /// This user or this server lacks the command.
+    /// The server has no such command.
+    #[error("{0}")]
+    UnknownCommand(String),
+    /// This user may not use the command.
     #[error("{0}")]
     Forbidden(String),
     /// This user may not touch one of the keys.
@@ -87,9 +90,9 @@ impl Fault {
             "NOPERM" => Self::Forbidden(text),
             // The rest of the message repeats the arguments.
             "ERR" if says("unknown command") => {
-                Self::Forbidden(text.split(", with args").next().unwrap_or_default().into())
+                Self::UnknownCommand(text.split(", with args").next().unwrap_or_default().into())
             }
-            "ERR" if says("nknown subcommand") => Self::Forbidden(text),
+            "ERR" if says("nknown subcommand") => Self::UnknownCommand(text),
             "ERR" if says("max number of clients") => Self::TooManyClients(text),
             "ERR" if says("without any password configured") => {
                 Self::Rejected("a password is given, but the server has none".into())

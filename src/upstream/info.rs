@@ -62,6 +62,23 @@ impl Info {
         })
     }
 
+    /// The server has given nothing, as where INFO is forbidden.
+    pub fn is_empty(&self) -> bool {
+        self.fields().next().is_none()
+    }
+
+    /// Whether this is a replica that is connected to `primary` now, by `INFO replication`.
+    pub fn follows(&self, primary: &Self) -> bool {
+        self.is("master_link_status", "up")
+            && self.text("master_replid") == primary.text("master_replid")
+    }
+
+    /// By `INFO keyspace`, on servers that count them.
+    pub fn hashes_with_field_ttls(&self, db: u32) -> Option<u64> {
+        let fields = self.db(db)?;
+        fields.number("subexpiry").or(fields.number("keys_with_volatile_items"))
+    }
+
     /// The line of `INFO keyspace` for one db, which an empty db lacks.
     pub fn db(&self, db: u32) -> Option<Self> {
         self.numbered("db").find(|(number, _)| *number == db).map(|(_, fields)| fields)

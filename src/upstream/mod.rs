@@ -28,7 +28,7 @@ pub use endpoint::Endpoint;
 pub use fault::Fault;
 pub use info::{Info, ReplicaLink};
 pub use node::{Booking, InUse, Node, Write};
-pub use readings::{Reading, Second};
+pub use readings::{Counters, Reading, Second};
 pub use replicas::ReplicaWatch;
 pub use slots::Slots;
 pub use tls::{TlsFiles, server_config};

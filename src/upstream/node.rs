@@ -312,7 +312,7 @@ fn probe(node: &Weak<Node>, dialer: &Dialer) {
                 Err(Fault::Lost(_) | Fault::Silent | Fault::Rejected(_) | Fault::NeedsPassword) => {
                     return outcome.map(drop);
                 }
-                Err(Fault::Forbidden(_)) => words = &EMPTY_SCAN,
+                Err(Fault::Forbidden(_) | Fault::UnknownCommand(_)) => words = &EMPTY_SCAN,
                 _ => {}
             }
             node.sensor.record_probe(sent.elapsed());

@@ -41,6 +41,11 @@ impl ReplicaWatch {
 }
 
 impl ReplicaLink {
+    /// Whether it has acknowledged the stream up to `offset`.
+    pub fn has(&self, offset: u64) -> bool {
+        self.is_online && self.offset >= offset
+    }
+
     /// Why a job waits for this replica, while its primary is at offset `head`.
     pub fn hold(&self, head: u64) -> Hold {
         let replica = self.endpoint.to_string();

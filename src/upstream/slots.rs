@@ -45,6 +45,10 @@ impl Slots {
         self.0[usize::from(slot / 64)] |= 1 << (slot % 64);
     }
 
+    pub fn remove(&mut self, slot: u16) {
+        self.0[usize::from(slot / 64)] &= !(1 << (slot % 64));
+    }
+
     pub fn add(&mut self, other: &Self) {
         self.0.iter_mut().zip(&*other.0).for_each(|(word, other)| *word |= other);
     }

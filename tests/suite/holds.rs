@@ -69,6 +69,18 @@ fn a_stopped_replica_holds_the_job_before_its_buffer_overflows() {
 }
 
 #[test]
+fn done_waits_until_a_replica_has_the_changes() {
+    let stack = Stack::filled(500);
+    let replica = replica_of(&stack.server, "");
+    replica.process.signal(Signal::STOP).unwrap();
+    stack.job("purge --prefix dead: --execute --detach");
+    assert_eq!(stack.await_hold(1, "replica_lag")["changed"], 500);
+    replica.process.signal(Signal::CONT).unwrap();
+    stack.job("watch 1");
+    assert_eq!(replica.size(), 100);
+}
+
+#[test]
 fn a_replica_that_is_gone_for_good_does_not_hold_for_ever() {
     let (primary, _replica, home, _sidecar) = behind_a_stopped_replica("replica_patience = '4s'");
     home.job("watch 1");

@@ -127,7 +127,7 @@ fn damaged_or_newer_state_stops_that_job_and_not_the_proxy() {
     (0..3).for_each(|_| drop(stack.job("purge --prefix dead: --execute --max-rate 10 --detach")));
     stack.sidecar.process.kill();
     for (id, from, to) in
-        [(1, "dead:", "live:"), (2, "\"version\":1", "\"version\":99"), (3, "}", "")]
+        [(1, "dead:", "live:"), (2, "\"version\":2", "\"version\":99"), (3, "}", "")]
     {
         let file = format!("state/jobs/{id}/state.json");
         stack.write(&file, std::fs::read_to_string(stack.path(&file)).unwrap().replace(from, to));
@@ -152,6 +152,7 @@ fn a_full_disk_fails_the_job_and_not_the_proxy() {
     let sidecar = slacktide::demo::Sidecar::start(&mut serve, &home.state_dir()).unwrap();
     home.run("purge --prefix dead: --execute --log log").exits(1).says("cannot write the log");
     assert!(server.size() > 0);
+    assert_eq!(home.sorted_lines("log").len() as u64, 30_000 - server.size());
     crate::support::Raw::to(&sidecar.presence.listen.to_string()).send("PING\n").until("+PONG\r\n");
     drop(sidecar);
     let report = home.job("resume 1");

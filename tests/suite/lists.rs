@@ -78,3 +78,16 @@ fn a_resumed_list_does_not_count_its_own_work_as_gone() {
     assert!(report["changed"] == 100_000 && report["missing"] == 0, "{report}");
     assert_eq!(stack.server.size(), 100);
 }
+
+#[test]
+fn a_killed_list_counts_each_line_for_what_it_was() {
+    let mut stack = Stack::filled(60_000);
+    stack.write("list", (0..60_500).map(|n| format!("dead:{n}\n")).collect::<String>());
+    stack.job("purge --keys-from list --exclude dead:1???? --execute --max-rate 20000 --detach");
+    crate::support::eventually("deletes", || stack.server.size() < 50_000);
+    stack.restart_sidecar();
+    let report = stack.job("watch 1");
+    let count = |field: &str| report[field].as_u64().unwrap();
+    assert!(count("changed") <= 50_000 && count("missing") <= 500, "{report}");
+    assert_eq!(count("changed") + count("unconfirmed") + count("missing"), 50_500, "{report}");
+}

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use slacktide::keys::{Glob, Key, Matcher, Name, Selection, Verdict};
 
-use crate::support::{Ask, Home, Stack, eventually, replica_of, server, try_call};
+use crate::support::{Ask, Home, Stack, eventually, server, try_call};
 
 fn scan(connection: &mut redis::Connection, pattern: &[u8]) -> BTreeSet<Key> {
     let scan =
@@ -132,7 +132,7 @@ fn what_a_condition_needs_is_named_before_any_change() {
     server.fill("dead:", 50).unwrap();
     for (denied, flags, named) in [
         ("-@scripting", "--no-ttl", "Lua"),
-        ("-object", "--idle-over 1s", "OBJECT"),
+        ("-object", "--idle-over 1s --trust-idle", "OBJECT"),
         ("-memory", "--larger-than 1B", "MEMORY"),
         ("-unlink", "", "unlink"),
     ] {
@@ -143,59 +143,45 @@ fn what_a_condition_needs_is_named_before_any_change() {
     assert_eq!(server.size(), 50);
 }
 
-fn make_idle(server: &slacktide::demo::Server, key: &str) {
-    let restore = "redis.call('SET', KEYS[1], 'v'); return redis.call('RESTORE', KEYS[1], 0, redis.call('DUMP', KEYS[1]), 'REPLACE', 'IDLETIME', 9000)";
-    server.run(&format!("EVAL \"{restore}\" 1 {key}"));
+#[test]
+fn a_login_that_may_only_read_can_dry_run_every_condition() {
+    let (server, home) = (server("maxmemory-policy allkeys-lru\nmaxmemory 1gb"), Home::new());
+    server.fill("dead:", 50).unwrap();
+    server.run("EXPIRE dead:7 999");
+    server.run("ACL SETUSER reader on >pw ~* +@read");
+    eventually("keys to age", || server.call::<u64>("OBJECT IDLETIME dead:7") > 2);
+    let flags = "--all --no-ttl --type string --larger-than 1B --idle-over 1s --trust-idle";
+    let upstream = format!("--upstream redis://reader:pw@{}", server.address());
+    for task in ["purge", "expire --ttl 1d"] {
+        assert_eq!(home.job(&format!("{task} {flags} {upstream}"))["matched"], 49);
+    }
 }
 
 #[test]
-fn idle_keys_are_selected_and_looking_resets_nothing() {
-    let stack = Stack::over(server("maxmemory 1"), "");
-    stack.server.run("CONFIG SET maxmemory 0");
-    make_idle(&stack.server, "cold");
-    make_idle(&stack.server, "cold-too");
-    stack.server.run("SET hot v");
-    stack.server.run("CONFIG SET maxmemory 1");
-    stack.server.run("CONFIG RESETSTAT");
-    let all_conditions =
-        "--all --idle-over 1h --type string --no-ttl --larger-than 1B --trust-idle";
-    assert_eq!(stack.job(&format!("purge {all_conditions}"))["matched"], 2);
-    assert!(stack.server.call::<u64>("OBJECT IDLETIME cold") >= 8999);
-    assert_eq!(
-        stack.job(&format!("expire {all_conditions} --exclude cold --ttl 1d --execute"))["changed"],
-        1
+fn a_hash_whose_fields_all_expire_counts_as_having_a_ttl() {
+    let stack = Stack::new();
+    let server = &stack.server;
+    for (key, fields) in [("plain", 3), ("some", 30), ("all", 30), ("huge", 1200)] {
+        server.for_each(fields, &format!("redis.call('HSET', '{key}', i, 'v')"));
+    }
+    // Servers before Redis 7.4 and Valkey 9 have no such TTLs, and there every hash is taken.
+    let has_field_ttls =
+        try_call::<redis::Value>(&mut stack.client(), "HPTTL all FIELDS 1 0").is_ok();
+    for (key, fields) in
+        [("some", 29), ("all", 30), ("huge", 1200)].iter().filter(|_| has_field_ttls)
+    {
+        server.for_each(*fields, &format!("redis.call('HEXPIRE', '{key}', 9999, 'FIELDS', 1, i)"));
+    }
+    let (matched, left) = if has_field_ttls { (2, vec!["all", "huge"]) } else { (4, vec![]) };
+    for job in ["purge --all --no-ttl", "expire --all --ttl 1d", "sample --no-ttl"] {
+        assert_eq!(stack.job(&format!("{job} --exclude huge"))["matched"], matched.min(3), "{job}");
+    }
+    let report = stack.run("purge --all --no-ttl --execute --json").json();
+    assert!(
+        report["changed"] == matched && report["refused"] == u8::from(has_field_ttls),
+        "{report}"
     );
-    stack.job(&format!("purge {all_conditions} --execute"));
-    assert_eq!(stack.server.keys(), ["cold-too", "hot"]);
-}
-
-#[test]
-fn idle_times_that_may_lie_are_refused_with_the_cause() {
-    let stack = Stack::new();
-    make_idle(&stack.server, "cold");
-    assert_eq!(stack.job("purge --all --idle-over 1h")["matched"], 1);
-    let purge = "purge --all --idle-over 1h --execute";
-    stack.server.run("CONFIG SET maxmemory-policy allkeys-lfu");
-    stack.run(&format!("{purge} --trust-idle")).exits(1).says("LFU");
-    stack.server.run("SET hot v");
-    stack.server.run("CONFIG SET maxmemory-policy noeviction");
-    stack.run(purge).exits(1).says("switch away from an LFU policy");
-    let replica = replica_of(&stack.server, "");
-    stack.run(purge).exits(1).says("has replicas").says("--trust-idle");
-    replica.run("REPLICAOF NO ONE");
-    stack.run(&format!("{purge} --upstream {}", replica.address())).exits(1).says("failover");
-    assert_eq!((stack.server.size(), replica.size()), (2, 2));
-}
-
-#[test]
-fn a_fresh_small_integer_is_not_taken_for_idle() {
-    let stack = Stack::new();
-    eventually("the server to age", || {
-        stack.server.info("server").number("uptime_in_seconds") >= Some(5)
-    });
-    stack.server.run("SET counter 7");
-    stack.run("purge --all --idle-over 3s --execute");
-    assert_eq!(stack.server.size(), 1);
+    assert_eq!(server.keys(), left);
 }
 
 #[test]

@@ -2,7 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use slacktide::backup::{Copy, Writer};
+use slacktide::backup::{Dump, Fate, Writer};
+use slacktide::disk::SystemDisk;
 
 use crate::support::{Ask, Home, Running, Stack, eventually, mode, server, try_call};
 
@@ -10,6 +11,17 @@ const PURGE: &str = "purge --prefix dead: --execute --backup saved";
 
 fn digest(server: &slacktide::demo::Server) -> String {
     server.call("DEBUG DIGEST")
+}
+
+/// Each record is a batch of its own, and was deleted.
+fn write_backup(path: &std::path::Path, records: &[(&str, Dump)]) {
+    let header = Writer::create(&SystemDisk, path, 0).unwrap();
+    let writer = Writer::reopen(&SystemDisk, path, header, 0).unwrap();
+    for (key, dump) in records {
+        let copies = writer.append([(key.as_bytes(), dump)]).unwrap();
+        writer.settle(copies, [Fate::Deleted].into_iter()).unwrap();
+    }
+    writer.close().unwrap();
 }
 
 #[test]
@@ -145,7 +157,9 @@ fn with_a_full_disk_no_key_goes_that_is_not_in_the_file() {
         .exits(1)
         .says("cannot write the backup");
     assert!((1..60_000).contains(&server.size()));
-    home.run(&format!("restore saved --execute {upstream}")).exits(0).says("cut off");
+    let deleted = 60_000 - server.size();
+    let restored = home.job(&format!("restore saved --execute --replace {upstream}"));
+    assert!(restored["changed"] == deleted && restored["in_doubt"] == 0, "{restored}");
     assert_eq!(digest(&server), before);
 }
 
@@ -182,12 +196,94 @@ fn damaged_foreign_and_too_new_files_are_named_as_such() {
     stack.write("foreign", "x".repeat(100));
     stack.run("restore foreign --execute").exits(1).says("not a slacktide backup");
     let path = stack.path("newer");
-    let from_the_future =
-        Copy { dump: [&[0, 1, b'v', 0xff, 0x7f][..], &[0; 8]].concat(), expires_at: None };
-    Writer::reopen(&path, Writer::create(&path, 0).unwrap())
-        .unwrap()
-        .append([(&b"k".to_vec(), &from_the_future)])
-        .unwrap();
+    let payload = [&[0, 1, b'v', 0xff, 0x7f][..], &[0; 8]].concat();
+    write_backup(&path, &[("k", Dump { payload, expires_at: None, memory: None })]);
     stack.run("restore newer --execute").exits(1).says("a newer server");
     assert_eq!(stack.server.size(), 100);
+}
+
+#[test]
+fn damage_in_the_middle_is_skipped_on_request_and_a_zeroed_tail_always() {
+    let stack = Stack::filled(3000);
+    stack.job(PURGE);
+    let mut bytes = std::fs::read(stack.path("saved")).unwrap();
+    bytes.extend([0; 4096]);
+    stack.write("zeroed", &bytes);
+    stack.run("restore zeroed").exits(0).says("3,000 of").says("cut off");
+    bytes[40] ^= 1;
+    stack.write("damaged", &bytes);
+    stack.run("restore damaged --execute --skip-damaged").exits(0).says("from byte 28 on");
+    assert!((2900..3100).contains(&stack.server.size()));
+}
+
+#[test]
+fn a_job_stops_when_its_backup_or_its_log_is_moved_and_goes_on_when_it_is_back() {
+    for file in ["saved", "log"] {
+        let stack = Stack::filled(6000);
+        let before = digest(&stack.server);
+        stack.job(&format!("{PURGE} --log log --max-rate 2000 --detach"));
+        stack.await_changes(1, 1);
+        std::fs::rename(stack.path(file), stack.path("moved")).unwrap();
+        stack.run("watch 1").exits(1).says("moved or removed");
+        std::fs::rename(stack.path("moved"), stack.path(file)).unwrap();
+        stack.job("resume 1");
+        assert_eq!(stack.sorted_lines("log").len(), 6000);
+        stack.job("restore saved --execute");
+        assert_eq!(digest(&stack.server), before);
+    }
+}
+
+#[test]
+fn nothing_is_deleted_that_the_server_could_not_restore() {
+    for (config, acl) in [("rename-command RESTORE \"\"", ""), ("", "-restore")] {
+        let stack = Stack::over(server(config), "");
+        stack.server.fill("dead:", 10).unwrap();
+        stack.server.run(&format!("ACL SETUSER default {acl}"));
+        for purge in [&PURGE.replace("--execute", ""), PURGE] {
+            stack.run(purge).exits(1).says("refuses RESTORE");
+        }
+        assert_eq!(stack.server.size(), 10);
+    }
+}
+
+#[test]
+fn a_restore_holds_where_the_server_would_evict() {
+    let stack = Stack::over(server("maxmemory 20mb\nmaxmemory-policy allkeys-lru"), "");
+    let fill = |prefix| {
+        let set = format!("redis.call('SETRANGE', '{prefix}' .. i, 9000, 'x')");
+        stack.server.for_each(1200, &set);
+    };
+    fill("dead:");
+    stack.job(PURGE);
+    fill("live:");
+    stack.job("restore saved --execute --detach");
+    stack.await_hold(2, "memory_full");
+    assert!(stack.server.size() > 1200);
+    stack.server.run("CONFIG SET maxmemory 60mb");
+    stack.job("watch 2");
+    assert!(stack.server.size() == 2400 && stack.server.info("stats").is("evicted_keys", "0"));
+    stack.server.run("ACL SETUSER default -info");
+    stack.run("restore saved --execute").exits(1).says("--allow-eviction");
+    stack.job("restore saved --execute --allow-eviction");
+}
+
+#[test]
+fn a_keys_latest_record_decides_and_an_unknown_type_is_not_passed_over() {
+    let stack = Stack::new();
+    let string = |expires_at| Dump { payload: Dump::plain_payload(b"v"), expires_at, memory: None };
+    let records = [
+        ("expired", string(None)),
+        ("expired", string(Some(1))),
+        ("timed", string(None)),
+        ("timed", string(Some(4_000_000_000_000))),
+        ("strange", Dump { payload: vec![99; 20], ..string(None) }),
+    ];
+    write_backup(&stack.path("saved"), &records);
+    let report = stack.job("restore saved --execute --replace --no-ttl --exclude strange");
+    assert_eq!((&report["changed"], stack.server.size()), (&0.into(), 0));
+    stack
+        .run("restore saved --execute --type string")
+        .exits(1)
+        .says("strange: its type cannot be told");
+    assert_eq!(stack.server.keys(), ["timed"]);
 }

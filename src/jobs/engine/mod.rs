@@ -1,17 +1,23 @@
 //! Runs a job over a whole deployment.
 //!
-//! A `sweep` keeps a worker on each `shard` until finished passes cover every slot. A worker runs
-//! as many `lane`s as its pipeline is deep. A lane takes one part after another.
+//! `cover` keeps a worker on each `shard` until finished passes cover every slot. A worker runs as
+//! many `lane`s as its pipeline is deep. A lane takes one part after another, and hands its keys to
+//! the `gate` or, if nothing is to change, to a `preview`.
 
+mod cover;
+mod freeing;
+mod gate;
+mod identity;
+mod idle_evidence;
 mod lane;
-mod passes;
+mod preview;
 mod rehash;
 mod replica;
+mod replication;
+mod sample_run;
+mod screen;
 mod shard;
-mod sight;
-mod surveying;
 mod sweep;
 
-pub(super) use passes::Passes;
-pub(super) use surveying::Surveying;
-pub(super) use sweep::{Ending, Purpose, Sweep};
+pub(super) use cover::{Ending, cover};
+pub(super) use sweep::Sweep;

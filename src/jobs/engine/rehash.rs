@@ -5,18 +5,17 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use redis::Value;
 
 use crate::control::Sizer;
-use crate::jobs::action::{LARGEST_BATCH, LARGEST_BATCH_BYTES};
 use crate::jobs::interrupt::Interrupt;
-use crate::jobs::wire::Wire;
+use crate::jobs::paced::{LARGEST_BATCH, LARGEST_BATCH_BYTES, PacedConnection, Slice};
 use crate::keys::Key;
-use crate::upstream::{BlockingConnection, Fault, Info, pack};
+use crate::upstream::{Connection, Fault, Info, pack};
 
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const ASK_EVERY: Duration = Duration::from_millis(100);
 /// A smaller table is done within a few stalls.
 const FEWEST_BUCKETS: u64 = 1 << 17;
 /// A table's name in MEMORY STATS and in INFO, and the bytes that each entry adds to its overhead.
@@ -24,29 +23,26 @@ const TABLES: [(&str, &str, u64); 2] =
     [("overhead.hashtable.main", "keys", 40), ("overhead.hashtable.expires", "expires", 24)];
 
 /// The buckets of a table of `db` that is being rehashed now.
-pub(super) fn under_way(
-    connection: &mut BlockingConnection,
+pub(super) async fn under_way(
+    connection: &mut dyn Connection,
     db: u32,
 ) -> Result<Option<u64>, Fault> {
     let mut packed = Vec::new();
     for words in [["INFO", "keyspace"], ["MEMORY", "STATS"]] {
         pack(&mut packed, words.map(str::as_bytes));
     }
-    let [Ok(keyspace), Ok(stats)] = &futures_lite::future::block_on(
-        <dyn crate::upstream::Connection>::exchange(connection, &packed, 2),
-    )?[..] else {
-        return Ok(None);
-    };
+    let replies = connection.exchange(&packed, 2).await?;
+    let [Ok(keyspace), Ok(stats)] = &replies[..] else { return Ok(None) };
     let Some(buckets) = buckets_in_rehash(keyspace, stats, db) else { return Ok(None) };
     // While a child process saves, no bucket moves.
-    Ok((!connection.info(&["persistence"])?.is_forked()).then_some(buckets))
+    Ok((!connection.info(&["persistence"]).await?.is_forked()).then_some(buckets))
 }
 
 /// A table has a power of two of buckets, and in a rehash there are two tables. Servers that count
 /// their overhead in another way give no such sum, and need no help.
 fn buckets_in_rehash(keyspace: &Value, stats: &Value, db: u32) -> Option<u64> {
     let keyspace = Info::from(redis::from_redis_value_ref::<String>(keyspace).ok()?);
-    let (_, sizes) = keyspace.numbered("db").find(|(number, _)| *number == db)?;
+    let sizes = keyspace.db(db)?;
     let stats: HashMap<String, Value> = redis::from_redis_value_ref(stats).ok()?;
     let overheads: HashMap<String, u64> =
         redis::from_redis_value_ref(stats.get(&format!("db.{db}"))?).ok()?;
@@ -58,35 +54,44 @@ fn buckets_in_rehash(keyspace: &Value, stats: &Value, db: u32) -> Option<u64> {
 }
 
 /// Looks up one key again and again, until the rehash of `buckets` is over. Changes wait meanwhile.
-pub(super) fn push_through(mut wire: Wire, db: u32, buckets: u64) -> Result<(), Interrupt> {
+pub(super) async fn push_through(
+    mut connection: PacedConnection,
+    db: u32,
+    buckets: u64,
+) -> Result<(), Interrupt> {
     // A key that exists is in a slot of this node, and does not count as a miss.
-    let Some(key) = wire.connection.call_if_allowed::<Option<Key>>(&["RANDOMKEY"])?.flatten()
-    else {
-        return Ok(());
-    };
-    let _excused = wire.node.excuse_stalls();
-    wire.gauges.is_rehashing.store(true, Relaxed);
-    let outcome = look_up(&mut wire, &key, db, buckets);
-    wire.gauges.is_rehashing.store(false, Relaxed);
+    let key = connection.unpaced.call_if_allowed::<Option<Key>>(&["RANDOMKEY"]).await?;
+    let Some(key) = key.flatten() else { return Ok(()) };
+    let budget = connection.budget.clone();
+    let _excused = budget.excuse_stalls();
+    connection.pace.gauges.is_rehashing.store(true, Relaxed);
+    let outcome = look_up(&mut connection, &key, db, buckets).await;
+    connection.pace.gauges.is_rehashing.store(false, Relaxed);
     outcome
 }
 
-fn look_up(wire: &mut Wire, key: &[u8], db: u32, mut left: u64) -> Result<(), Interrupt> {
+async fn look_up(
+    connection: &mut PacedConnection,
+    key: &[u8],
+    db: u32,
+    mut left: u64,
+) -> Result<(), Interrupt> {
     let mut sizer = Sizer::up_to((LARGEST_BATCH_BYTES / key.len().max(1)).clamp(1, LARGEST_BATCH));
-    let (mut packed, mut looked) = (Vec::new(), Instant::now());
+    let mut slice = Slice::default();
+    let mut asked = connection.pace.clock.now();
     while left > 0 {
-        let lookups = wire.fit(&sizer);
-        packed.clear();
-        pack(&mut packed, [&b"EXISTS"[..]].into_iter().chain(std::iter::repeat_n(key, lookups)));
-        if wire.slice(&packed, 1, lookups, &mut sizer)?[0].is_err() {
+        let lookups = connection.fit(&sizer);
+        slice.clear();
+        slice.push([&b"EXISTS"[..]].into_iter().chain(std::iter::repeat_n(key, lookups)));
+        if connection.read(&slice, lookups, &mut sizer).await?[0].is_err() {
             break;
         }
         left = left.saturating_sub(lookups as u64);
-        if looked.elapsed() >= LOOK_EVERY {
-            if under_way(&mut wire.connection, db)?.is_none() {
+        if connection.pace.clock.now() - asked >= ASK_EVERY {
+            if under_way(&mut *connection.unpaced, db).await?.is_none() {
                 break;
             }
-            looked = Instant::now();
+            asked = connection.pace.clock.now();
         }
     }
     Ok(())

@@ -1,43 +1,68 @@
 //! `--scan-on replica`: a walk of a replica counts only if the replica had every key that the
 //! primary had when the pass began, and followed that primary to the end.
 
-use super::sight::{IDENTITY, Sight};
+use super::identity::ServerIdentity;
 use crate::control::Hold;
-use crate::jobs::interrupt::Interrupt;
-use crate::upstream::{BlockingConnection, Endpoint, Info, Role};
+use crate::jobs::interrupt::{Failure, Interrupt};
+use crate::jobs::job::Job;
+use crate::jobs::paced::Pace;
+use crate::upstream::{Connection, Endpoint};
 
 /// The primary's replicas that are in sync, as far as it knows.
-pub(super) fn candidates(primary: &Sight) -> Result<Vec<Endpoint>, Interrupt> {
-    if let Some(cluster) = &primary.cluster {
-        let role = Role::Replica { of: cluster.members[0].id.clone() };
-        let replicas =
-            cluster.members.iter().filter(|member| member.role == role && !member.is_failing);
-        return Ok(replicas.map(|member| member.endpoint.clone()).collect());
-    }
+pub(super) fn candidates(primary: &ServerIdentity) -> Result<Vec<Endpoint>, Failure> {
     if primary.info.text("role").is_none() {
-        return Err(Interrupt::Fatal(
-            "--scan-on replica needs INFO, which the server forbids".into(),
-        ));
+        let why = "--scan-on replica needs INFO, which the server forbids";
+        return Err(Failure::Unsupported(why.into()));
     }
-    let endpoint = |(_, replica): (u32, Info)| {
-        Some(Endpoint::tcp(replica.text("ip")?, replica.number("port")?))
-    };
-    Ok(primary.info.numbered("slave").filter_map(endpoint).collect())
+    let replicas = primary.replicas().into_iter();
+    Ok(replicas.filter_map(|(endpoint, is_up)| is_up.then_some(endpoint)).collect())
 }
 
 pub(super) struct Follower {
     pub endpoint: Endpoint,
-    pub connection: BlockingConnection,
+    pub connection: Box<dyn Connection>,
+}
+
+pub(super) struct Standing {
+    pub process: String,
+    offset: u64,
 }
 
 impl Follower {
-    /// The replica's process and how far it has got, if it follows `primary` now.
-    pub(super) fn standing(&mut self, primary: &Sight) -> Result<(String, u64), Interrupt> {
-        let info = self.connection.info(&IDENTITY)?;
-        let follows = info.is("master_link_status", "up")
-            && info.text("master_replid") == primary.info.text("master_replid");
+    pub(super) async fn connect(job: &Job, endpoint: &Endpoint) -> Result<Self, Interrupt> {
+        Ok(Self { endpoint: endpoint.clone(), connection: job.connect(endpoint).await? })
+    }
+
+    /// Picks a replica, and waits until it has all that `primary` had. Also gives its process.
+    pub(super) async fn choose(
+        job: &Job,
+        primary: &ServerIdentity,
+        pace: &Pace,
+    ) -> Result<Option<(Self, String)>, Interrupt> {
+        // At random, so that one broken replica cannot hold the job for ever.
+        let Some(endpoint) = fastrand::choice(candidates(primary)?) else { return Ok(None) };
+        let head: u64 = primary.info.number("master_repl_offset").unwrap_or(u64::MAX);
+        let mut follower = Self::connect(job, &endpoint).await?;
+        loop {
+            let Standing { process, offset } = follower.standing(primary).await?;
+            if offset >= head {
+                return Ok(Some((follower, process)));
+            }
+            pace.hold(Hold::ReplicaLag { replica: endpoint.to_string(), bytes: head - offset })
+                .await?;
+        }
+    }
+
+    /// Fails unless it follows `primary` now.
+    pub(super) async fn standing(
+        &mut self,
+        primary: &ServerIdentity,
+    ) -> Result<Standing, Interrupt> {
+        let info = ServerIdentity::ask(&mut *self.connection, None).await?.info;
         match (info.text("run_id"), info.number("slave_repl_offset")) {
-            (Some(process), Some(offset)) if follows => Ok((process.into(), offset)),
+            (Some(process), Some(offset)) if info.follows(&primary.info) => {
+                Ok(Standing { process: process.into(), offset })
+            }
             _ => {
                 Err(Interrupt::Rescan(Hold::ReplicaSyncing { replica: self.endpoint.to_string() }))
             }

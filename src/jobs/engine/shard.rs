@@ -1,286 +1,324 @@
 //! Takes one primary through a pass, whatever happens to it on the way.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::lane::Lanes;
+use super::identity::ServerIdentity;
+use super::idle_evidence::{IdleClocks, IdleExaminer};
+use super::lane::{Lane, Lanes};
 use super::rehash;
 use super::replica::{self, Follower};
-use super::sight::{IDENTITY, Sight, process};
-use super::{Purpose, Sweep};
-use crate::backup::Direction;
+use super::sweep::Sweep;
 use crate::control::Hold;
-use crate::jobs::action::{IdleTrust, Terrain};
-use crate::jobs::interrupt::Interrupt;
-use crate::jobs::pass::{Pass, Tally};
-use crate::jobs::source::{Layout, Part};
+use crate::jobs::condition::{Conditions, FieldTtls};
+use crate::jobs::host::{Budget, Tasks};
+use crate::jobs::interrupt::{Failure, Interrupt};
+use crate::jobs::operation::{Capabilities, Site};
+use crate::jobs::paced::{POLL, Pace};
+use crate::jobs::plan::Source;
+use crate::jobs::round::Tally;
+use crate::jobs::source::{CursorKind, Part};
 use crate::jobs::spec::ScanOn;
-use crate::jobs::wire::Gauges;
-use crate::upstream::{BlockingConnection, Endpoint, Slots};
+use crate::jobs::state::{Pass, Rewalks};
+use crate::upstream::{Connection, Endpoint, Slots};
 
 /// How often the server is asked whether the pass still stands.
-const LOOK_EVERY: Duration = Duration::from_millis(500);
-const POLL: Duration = Duration::from_millis(20);
+const RECHECK_EVERY: Duration = Duration::from_millis(500);
 /// Fills a round trip of 20 ms with slices for a 1 ms target.
 const MOST_LANES: usize = 32;
+/// With each sync shared among them, these keep a server busy through the syncs of a local disk.
+const FEWEST_SYNCING_LANES: usize = 3;
 
 pub(super) struct Shard<'a> {
-    sweep: &'a Sweep<'a>,
+    sweep: &'a Arc<Sweep>,
     endpoint: &'a Endpoint,
-    is_cluster: bool,
-    gauges: &'a Gauges,
-    connection: BlockingConnection,
+    capabilities: Capabilities,
+    budget: Arc<dyn Budget>,
+    pace: Pace,
+    connection: Box<dyn Connection>,
     follower: Option<Follower>,
-    /// GeminiDB's, or 0.
-    partitions: usize,
+    examiner: IdleExaminer,
+    /// As they were at the latest check.
+    idle: IdleClocks,
+}
+
+/// How a server's keys are walked.
+struct Cut {
+    size: Option<u64>,
+    parts: Vec<Part>,
+    may_skip_keys: bool,
 }
 
 impl<'a> Shard<'a> {
     /// Begins a pass or goes on with one, until it is finished or interrupted.
-    pub(super) fn attempt(
-        sweep: &'a Sweep<'a>,
+    pub(super) async fn attempt(
+        sweep: &'a Arc<Sweep>,
         endpoint: &'a Endpoint,
         is_cluster: bool,
-        gauges: &'a Gauges,
+        budget: Arc<dyn Budget>,
+        pace: Pace,
     ) -> Result<(), Interrupt> {
-        let job = sweep.job;
-        let primary = job.deployment.node(endpoint).begin_use();
-        let mut connection = job.connect(endpoint)?;
-        let partitions = connection.info(&["route"])?.partitions();
-        let mut shard =
-            Self { sweep, endpoint, is_cluster, gauges, connection, follower: None, partitions };
-        let (sight, idle) = shard.look()?;
-        let Some(pass) = shard.choose_pass(&sight)? else { return Ok(()) };
-        let replica =
-            pass.replica.as_ref().map(|(endpoint, _)| job.deployment.node(endpoint).begin_use());
-        let waiting = (0..pass.parts.len()).rev().filter(|index| pass.parts[*index] != Part::Ended);
-        let lanes = Lanes {
+        let mut connection = sweep.job.connect(endpoint).await?;
+        let partitions = connection.info(&["route"]).await?.partitions();
+        let mut shard = Self {
             sweep,
-            pass: &pass,
-            terrain: Terrain { is_cluster, idle, copying_touches: false },
-            gauges,
-            primary: &primary,
-            replica: replica.as_deref(),
-            keys_walked: pass.size.map_or_else(
-                || {
-                    futures_lite::future::block_on(<dyn crate::upstream::Connection>::key_count(
-                        &mut shard.connection,
-                        job.spec.db(),
-                    ))
-                    .map(Option::unwrap_or_default)
-                },
-                Ok,
-            )?,
-            settling: Mutex::default(),
-            waiting: Mutex::new(waiting.collect()),
+            endpoint,
+            capabilities: Capabilities { is_cluster, partitions },
+            budget,
+            pace,
+            connection,
+            follower: None,
+            examiner: IdleExaminer::default(),
+            idle: IdleClocks::default(),
         };
-        shard.run(&lanes)?;
-        shard.recheck(&pass)?;
-        sweep.passes.update(pass.number, |pass| pass.is_finished = true);
+        let identity = shard.identify().await?;
+        let mut next = shard.choose_pass(&identity).await?;
+        while let Some(pass) = next {
+            shard.walk(pass.clone()).await?;
+            shard.recheck(&pass).await?;
+            next = shard.end_walk(pass.number).await?;
+        }
         Ok(())
     }
 
-    fn look(&mut self) -> Result<(Sight, IdleTrust), Interrupt> {
-        let select = &self.sweep.job.spec.select;
-        let sections =
-            if select.idle_over.is_some() { &IdleTrust::SECTIONS[..] } else { &IDENTITY };
-        let sight = Sight::take(&mut self.connection, self.endpoint, self.is_cluster, sections)?;
-        if self.partitions == 0 {
-            sight.check_mode()?;
+    /// Refuses a server that this job cannot work on.
+    async fn identify(&mut self) -> Result<ServerIdentity, Interrupt> {
+        let Capabilities { is_cluster, partitions } = self.capabilities;
+        let cluster_node = is_cluster.then_some(self.endpoint);
+        let identity = ServerIdentity::ask(&mut *self.connection, cluster_node).await?;
+        if identity.info.is_cluster_node() && !is_cluster && partitions == 0 {
+            let why = "the server has become a cluster node: restart slacktide";
+            return Err(Failure::Unsupported(why.into()).into());
         }
-        if sight.is_replica() && (self.is_cluster || matches!(self.sweep.purpose, Purpose::Change))
-        {
+        if identity.is_replica() && (is_cluster || self.sweep.plan.makes_changes) {
             return Err(Interrupt::Rescan(Hold::Refused {
                 error: "READONLY it is a replica".into(),
             }));
         }
-        let idle = IdleTrust::judge(select, &sight.info).map_err(Interrupt::Fatal)?;
-        Ok((sight, idle))
+        let primary = (self.endpoint, &mut *self.connection as &mut dyn Connection);
+        self.idle = self.examiner.examine(&self.sweep.job, primary, &identity).await?;
+        Ok(identity)
     }
 
     /// `None` if this primary has nothing that needs a pass.
-    fn choose_pass(&mut self, sight: &Sight) -> Result<Option<Pass>, Interrupt> {
-        if let Some(pass) = self.sweep.passes.unfinished_on(self.endpoint) {
-            let replicas = pass.replica.as_ref().map(|_| replica::candidates(sight)).transpose()?;
-            let kept = pass
-                .replica
-                .as_ref()
-                .filter(|(kept, _)| replicas.iter().flatten().any(|it| it == kept));
-            // With no INFO there is no telling whether this is the same process.
-            if pass.process.is_some()
-                && sight.upholds(&pass)
-                && kept.is_some() == pass.replica.is_some()
-            {
-                self.follower = kept.map(|(endpoint, _)| self.follow(endpoint)).transpose()?;
-                self.recheck(&pass)?;
-                return Ok(self.sweep.passes.unfinished_on(self.endpoint));
+    async fn choose_pass(&mut self, identity: &ServerIdentity) -> Result<Option<Pass>, Interrupt> {
+        let sweep = self.sweep;
+        let unfinished = sweep.passes().unfinished_on(self.endpoint);
+        if let Some(pass) = unfinished {
+            if can_go_on(&pass, identity)? {
+                if let Some((replica, _)) = &pass.replica {
+                    self.follower = Some(Follower::connect(&sweep.job, replica).await?);
+                }
+                self.recheck(&pass).await?;
+                return Ok(sweep.passes().unfinished_on(self.endpoint));
             }
-            self.sweep.discard(|other| other.number == pass.number)?;
+            sweep.discard(|other| other.number == pass.number)?;
         }
-        let slots = sight.settled_slots().without(&self.sweep.passes.covered());
+        let slots = identity.settled_slots().without(&sweep.passes().covered());
         if slots.is_empty() {
             return Ok(None);
         }
-        if process(&sight.info).is_none() {
-            self.sweep.job.record.lock().note(
-                "INFO is forbidden, so replica lag and the lazy-free backlog are not watched"
-                    .into(),
-            );
+        if identity.info.is_empty() {
+            let note =
+                "INFO is forbidden, so replica lag and the lazy-free backlog are not watched";
+            sweep.job.note(note.into());
         }
-        let replica = match self.sweep.job.spec.limits.scan_on {
-            ScanOn::Primary => None,
-            ScanOn::Replica => Some(self.await_replica(sight)?),
-        };
-        let (size, parts) = self.cut_into_parts()?;
-        Ok(Some(self.sweep.passes.begin(Pass {
+        let replica = self.choose_replica(identity).await?;
+        let Cut { size, parts, may_skip_keys } = self.cut().await?;
+        Ok(Some(sweep.passes().begin(Pass {
             number: 0,
             primary: self.endpoint.clone(),
-            process: process(&sight.info),
-            epoch: sight.epoch(),
+            process: identity.process(),
+            epoch: identity.epoch(),
             replica,
             slots,
             size,
             parts,
             tally: Tally::default(),
             yields: Vec::new(),
+            rewalks: (may_skip_keys && sweep.plan.makes_changes).then(Rewalks::default),
             is_finished: false,
         })))
     }
 
-    fn cut_into_parts(&mut self) -> Result<(Option<u64>, Vec<Part>), Interrupt> {
-        let job = self.sweep.job;
-        let listed = job.record.lock().listed;
-        if let Some((restore, contents)) =
-            job.spec.restore.as_ref().zip(job.files.restored.as_ref())
-        {
-            // A key may be in a backup twice, and its newer copy must be the one that stays.
-            let direction =
-                if restore.replace { Direction::OldestFirst } else { Direction::NewestFirst };
-            return Ok((
-                None,
-                vec![Part::Backup {
-                    offset: contents.start(direction),
-                    length: contents.length,
-                    direction,
-                }],
-            ));
+    async fn choose_replica(
+        &mut self,
+        identity: &ServerIdentity,
+    ) -> Result<Option<(Endpoint, String)>, Interrupt> {
+        if self.sweep.plan.source != Source::Scan(ScanOn::Replica) {
+            return Ok(None);
         }
-        if let Some(listed) = listed {
-            self.sweep.draw(None, 0, 0)?;
-            // Under a limit, the start of a list should go first.
-            let parts = Part::of_list(&job.folder.list(), job.spec.limits.limit.is_some())?;
-            return Ok(((!self.is_cluster).then_some(listed), parts));
-        }
-        let connection = self
-            .follower
-            .as_mut()
-            .map_or(&mut self.connection, |follower| &mut follower.connection);
-        let size = futures_lite::future::block_on(<dyn crate::upstream::Connection>::key_count(
-            connection,
-            job.spec.db(),
-        ))?;
-        let server = connection.info(&["server"])?;
-        let layout = match self.partitions {
-            0 => Layout::detect(connection, &server, size.unwrap_or(0))?,
-            _ => None,
-        };
-        Ok(match self.sweep.draw(layout, self.partitions, size.unwrap_or(0))? {
-            Some(parts) => (None, parts),
-            None => (size, Part::whole_keyspace(layout, self.partitions, size.unwrap_or(0))),
-        })
-    }
-
-    fn follow(&self, replica: &Endpoint) -> Result<Follower, Interrupt> {
-        Ok(Follower { endpoint: replica.clone(), connection: self.sweep.job.connect(replica)? })
-    }
-
-    /// Picks a replica, and waits until it has all that the primary had at `sight`.
-    fn await_replica(&mut self, sight: &Sight) -> Result<(Endpoint, String), Interrupt> {
-        // At random, so that one broken replica cannot hold the job for ever.
-        let Some(endpoint) = fastrand::choice(replica::candidates(sight)?) else {
+        let chosen = Follower::choose(&self.sweep.job, identity, &self.pace).await?;
+        let Some((follower, process)) = chosen else {
             let detail = format!("{} has no replica to scan", self.endpoint);
             return Err(Interrupt::Retry(Hold::Topology { detail }));
         };
-        let head: u64 = sight.info.number("master_repl_offset").unwrap_or(u64::MAX);
-        let mut follower = self.follow(&endpoint)?;
-        while !self.sweep.job.stopping.load(Relaxed) && !self.gauges.halted.load(Relaxed) {
-            let (process, offset) = follower.standing(sight)?;
-            if offset >= head {
-                self.follower = Some(follower);
-                return Ok((endpoint, process));
-            }
-            *self.gauges.hold.lock() =
-                Some(Hold::ReplicaLag { replica: endpoint.to_string(), bytes: head - offset });
-            std::thread::sleep(POLL);
+        Ok(Some((self.follower.insert(follower).endpoint.clone(), process)))
+    }
+
+    async fn cut(&mut self) -> Result<Cut, Interrupt> {
+        let Sweep { job, plan, input, sample, scan, .. } = &**self.sweep;
+        let sizes = job.host.part_sizes;
+        let fraction = match sample {
+            Some(sample) => sample.fraction(job).await?,
+            None => None,
+        };
+        if let Some(input) = input {
+            // Under a limit, the start of a file should go first.
+            let parts = input.cut(plan.limit.is_some(), sizes)?;
+            let size = job.recorder.record().listed.filter(|_| !self.capabilities.is_cluster);
+            return Ok(Cut { size, parts, may_skip_keys: false });
         }
-        Err(Interrupt::Halted)
+        let partitions = self.capabilities.partitions;
+        let connection =
+            self.follower.as_mut().map_or(&mut self.connection, |it| &mut it.connection);
+        let size = connection.key_count(plan.db).await?;
+        let keys = size.unwrap_or(0);
+        let kind = if partitions > 0 || scan.is_layout_void.load(Relaxed) {
+            CursorKind::Unknown
+        } else {
+            CursorKind::detect(&mut **connection, keys, sizes).await?
+        };
+        let may_skip_keys = kind == CursorKind::Unknown;
+        let Some(fraction) = fraction else {
+            let parts = Part::whole_keyspace(kind.layout(), partitions, keys, sizes);
+            return Ok(Cut { size, parts, may_skip_keys });
+        };
+        if partitions > 0 {
+            let note = "these are the first keys of each partition, a fair sample only if the \
+                        server scans in hash order";
+            job.note(note.into());
+        }
+        let parts = Part::sample(kind.layout(), partitions, keys, fraction);
+        Ok(Cut { size: None, parts, may_skip_keys })
+    }
+
+    /// Gives the pass with new parts, if it must be walked again.
+    async fn end_walk(&mut self, number: u64) -> Result<Option<Pass>, Interrupt> {
+        let mut ended = self.sweep.passes().get_mut(number).ok_or(Interrupt::Halted)?.clone();
+        ended.end_walk();
+        if !ended.is_finished {
+            ended.walk_again(self.cut().await?.parts);
+        }
+        *self.sweep.passes().get_mut(number).ok_or(Interrupt::Halted)? = ended.clone();
+        Ok(Some(ended).filter(|pass| !pass.is_finished))
     }
 
     /// Voids the pass if the server is not the one it began on, and takes away slots that moved.
-    fn recheck(&mut self, pass: &Pass) -> Result<(), Interrupt> {
-        let (sight, _) = self.look()?;
-        let replica =
-            self.follower.as_mut().map(|follower| follower.standing(&sight)).transpose()?;
-        if !sight.upholds(pass)
-            || replica.map(|(id, _)| id) != pass.replica.clone().map(|(_, id)| id)
-        {
+    async fn recheck(&mut self, pass: &Pass) -> Result<(), Interrupt> {
+        let identity = self.identify().await?;
+        let replica_process = match &mut self.follower {
+            Some(follower) => Some(follower.standing(&identity).await?.process),
+            None => None,
+        };
+        let began_with = pass.replica.as_ref().map(|(_, process)| process);
+        if !identity.still_matches(pass) || replica_process.as_ref() != began_with {
             return Err(Interrupt::Rescan(Hold::server_changed()));
         }
-        let unsettled = Slots::all().without(&sight.settled_slots());
-        let narrow = |pass: &mut Pass| pass.slots = pass.slots.without(&unsettled);
-        self.sweep.passes.update(pass.number, narrow).ok_or(Interrupt::Halted)
+        let unsettled = Slots::all().without(&identity.settled_slots());
+        let mut passes = self.sweep.passes();
+        let pass = passes.get_mut(pass.number).ok_or(Interrupt::Halted)?;
+        pass.slots = pass.slots.without(&unsettled);
+        Ok(())
     }
 
-    fn help_with_rehash(&mut self, lanes: &Lanes) -> Result<(), Interrupt> {
-        let db = self.sweep.job.spec.db();
-        match rehash::under_way(&mut self.connection, db)? {
-            Some(buckets) => rehash::push_through(lanes.connect_to_primary()?, db, buckets),
-            None => Ok(()),
+    /// Runs lanes until every part of `pass` has ended.
+    async fn walk(&mut self, pass: Pass) -> Result<(), Interrupt> {
+        let Sweep { job, plan, .. } = &**self.sweep;
+        let field_ttls = FieldTtls::ask(plan, &mut *self.connection).await?;
+        let conditions = Conditions::new(plan, field_ttls, self.idle.primary);
+        let keys_walked = match pass.size {
+            Some(size) => size,
+            None => self.connection.key_count(plan.db).await?.unwrap_or(0),
+        };
+        let waiting = (0..pass.parts.len()).rev().filter(|index| pass.parts[*index] != Part::Ended);
+        let lanes = Arc::new(Lanes {
+            sweep: self.sweep.clone(),
+            site: Site::new(self.capabilities, conditions),
+            idle: self.idle.clone(),
+            pace: self.pace.clone(),
+            primary: self.budget.clone(),
+            replica: pass.replica.as_ref().map(|(replica, _)| job.host.servers.budget(replica)),
+            keys_walked,
+            waiting: Mutex::new(waiting.collect()),
+            pass,
+        });
+        let has_doubts = job.recorder.record().ledger.has_doubts();
+        if has_doubts {
+            Lane::open(lanes.clone()).await?.retry_doubts().await?;
+        }
+        self.run_lanes(&lanes).await
+    }
+
+    /// A spare lane has its slice ready while another parses its reply, or waits for the disk.
+    fn wanted_lanes(&self, lanes: &Lanes) -> usize {
+        let plan = &self.sweep.plan;
+        let depth = lanes.replica.as_ref().unwrap_or(&lanes.primary).allowance().depth;
+        let syncs = plan.makes_changes && (plan.log.is_some() || plan.backup.is_some());
+        let spare = if syncs { FEWEST_SYNCING_LANES + self.slices_per_sync(lanes) } else { 1 };
+        (depth + spare).min(MOST_LANES)
+    }
+
+    fn slices_per_sync(&self, lanes: &Lanes) -> usize {
+        let slice = lanes.primary.allowance().slice;
+        self.pace.gauges.sync_time().div_duration_f64(slice) as usize
+    }
+
+    /// One lane's interrupt halts them all.
+    async fn run_lanes(&mut self, lanes: &Arc<Lanes>) -> Result<(), Interrupt> {
+        let clock = self.pace.clock.clone();
+        // A TLS handshake stalls the server for milliseconds, so they must not come all at once.
+        let most_at_once = if self.sweep.job.host.servers.uses_tls() { 1 } else { MOST_LANES };
+        let mut tasks = Tasks::new(clock.clone());
+        let mut rechecked = clock.now();
+        let mut was_late = false;
+        let mut outcome = Ok(());
+        loop {
+            let waiting = if outcome.is_ok() { lanes.waiting.lock().len() } else { 0 };
+            let missing = self.wanted_lanes(lanes).saturating_sub(tasks.running());
+            for _ in 0..missing.min(waiting).min(most_at_once) {
+                let lanes = lanes.clone();
+                tasks.spawn((), async move { Lane::open(lanes).await?.run().await });
+            }
+            if tasks.running() == 0 {
+                return outcome;
+            }
+            let mut news = tasks.next(POLL).await.map_or(Ok(()), |((), ending)| ending);
+            was_late |= lanes.primary.allowance().hold.is_some_and(|hold| hold.is_for_lateness());
+            if news.is_ok() && outcome.is_ok() && clock.now() - rechecked >= RECHECK_EVERY {
+                news = self.keep_watch(lanes, was_late).await;
+                was_late = false;
+                rechecked = clock.now();
+            }
+            if let Err(interrupt) = news {
+                self.pace.gauges.is_halted.store(true, Relaxed);
+                outcome = Err(interrupt.or_graver(outcome.err()));
+            }
         }
     }
 
-    /// Runs lanes until every part has ended. One lane's interrupt halts them all.
-    fn run(&mut self, lanes: &Lanes) -> Result<(), Interrupt> {
-        let (report, endings) = mpsc::channel();
-        let (mut running, mut looked, mut outcome) = (0, Instant::now(), Ok(()));
-        let mut was_late = false;
-        // A TLS handshake stalls the server for milliseconds, so they must not come all at once.
-        let uses_tls = self.sweep.job.deployment.dialer().access().address.tls;
-        let most_at_once = if uses_tls { 1 } else { MOST_LANES };
-        std::thread::scope(|scope| {
-            loop {
-                let depth = lanes.replica.unwrap_or(lanes.primary).throttle().allowance().depth;
-                // A spare lane has its slice ready while another parses its reply, or waits for the disk.
-                let spare = if self.sweep.job.files.backup.is_some() { 2 } else { 1 };
-                let waiting = if outcome.is_ok() { lanes.waiting.lock().len() } else { 0 };
-                let missing = (depth + spare).min(MOST_LANES).saturating_sub(running);
-                for _ in 0..missing.min(waiting).min(most_at_once) {
-                    let report = report.clone();
-                    scope.spawn(move || report.send(Interrupt::on_panic(|| lanes.run_one())));
-                    running += 1;
-                }
-                if running == 0 {
-                    return outcome;
-                }
-                let mut news =
-                    endings.recv_timeout(POLL).inspect(|_| running -= 1).unwrap_or(Ok(()));
-                let hold = lanes.primary.throttle().allowance().hold;
-                was_late |= hold.is_some_and(|hold| hold.is_for_lateness());
-                if news.is_ok() && outcome.is_ok() && looked.elapsed() >= LOOK_EVERY {
-                    news = self.recheck(lanes.pass);
-                    if news.is_ok() && std::mem::take(&mut was_late) {
-                        news = self.help_with_rehash(lanes);
-                    }
-                    looked = Instant::now();
-                }
-                if let Err(interrupt) = news {
-                    self.gauges.halted.store(true, Relaxed);
-                    outcome = Err(interrupt.or_graver(outcome.err()));
-                }
-            }
-        })
+    async fn keep_watch(&mut self, lanes: &Lanes, was_late: bool) -> Result<(), Interrupt> {
+        self.recheck(&lanes.pass).await?;
+        if !self.idle.is_like(&lanes.idle) {
+            let detail = "the replicas or the settings of the server have changed".into();
+            return Err(Interrupt::Retry(Hold::Topology { detail }));
+        }
+        let db = self.sweep.plan.db;
+        if was_late && let Some(buckets) = rehash::under_way(&mut *self.connection, db).await? {
+            rehash::push_through(lanes.connect_to_primary().await?, db, buckets).await?;
+        }
+        Ok(())
     }
+}
+
+/// With no `run_id` there is no telling whether this is the process that gave the cursors.
+fn can_go_on(pass: &Pass, identity: &ServerIdentity) -> Result<bool, Failure> {
+    let has_its_replica = match &pass.replica {
+        Some((replica, _)) => replica::candidates(identity)?.contains(replica),
+        None => true,
+    };
+    Ok(pass.process.is_some() && identity.still_matches(pass) && has_its_replica)
 }

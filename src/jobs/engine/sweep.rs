@@ -1,230 +1,210 @@
-//! Keeps a worker on each primary until every slot is covered by a pass that still stands.
+//! What all shards of one sweep over a deployment share.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::shard::Shard;
-use super::sight::{IDENTITY, Sight};
-use super::{Passes, Surveying};
+use super::sample_run::SampleRun;
 use crate::control::Hold;
 use crate::jobs::interrupt::Interrupt;
 use crate::jobs::job::Job;
-use crate::jobs::pass::Pass;
-use crate::jobs::source::{Layout, Part, Prefilter};
-use crate::jobs::wire::Gauges;
-use crate::upstream::{Endpoint, Slots, Topology};
+use crate::jobs::operation::MetAgain;
+use crate::jobs::paced::{Gauges, Pace};
+use crate::jobs::plan::Plan;
+use crate::jobs::report::ShardReport;
+use crate::jobs::round::Round;
+use crate::jobs::source::{Input, Part, ScanSettings};
+use crate::jobs::state::{Pass, Passes, Record};
+use crate::keys::Matcher;
+use crate::sample::SampleReport;
+use crate::upstream::{Endpoint, Slots};
 
-/// Between looks at the topology, and before a shard is tried again.
-const PAUSE: Duration = Duration::from_millis(200);
-
-pub enum Purpose {
-    Change,
-    Rehearse,
-    Survey(Box<Surveying>),
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Ending {
-    Complete,
-    LimitReached,
-    Stopped,
-}
-
-pub struct Sweep<'a> {
-    pub(super) job: &'a Job,
-    pub purpose: Purpose,
-    pub(super) prefilter: Prefilter,
-    pub passes: Passes,
-    pub(in crate::jobs) shards: Mutex<BTreeMap<Endpoint, Arc<Gauges>>>,
+pub struct Sweep {
+    pub(super) job: Arc<Job>,
+    /// The job's own, or that of the sample before a dry run.
+    pub(super) plan: Arc<Plan>,
+    pub(super) matcher: Arc<Matcher>,
+    pub(super) input: Option<Input>,
+    pub(super) scan: Arc<ScanSettings>,
+    pub(super) sample: Option<SampleRun>,
+    pub(super) shards: Mutex<BTreeMap<Endpoint, Arc<Gauges>>>,
+    /// A dry run's matches that lanes have counted and are about to commit.
+    uncommitted_matches: Mutex<u64>,
     /// A reason to wait that is no one shard's.
     pub hold: Mutex<Option<Hold>>,
-    is_over: AtomicBool,
 }
 
-impl<'a> Sweep<'a> {
-    pub(in crate::jobs) fn new(job: &'a Job, purpose: Purpose, passes: Vec<Pass>) -> Self {
-        let prefilter = match purpose {
-            // A sample must see the keys that do not match as well, to know their share.
-            Purpose::Survey(_) => Prefilter::default(),
-            _ => Prefilter {
-                pattern: job.matcher.covering_pattern(),
-                key_type: job.spec.select.key_type,
-            },
-        };
+impl Sweep {
+    pub fn new(
+        job: Arc<Job>,
+        plan: Arc<Plan>,
+        matcher: Arc<Matcher>,
+        input: Option<Input>,
+    ) -> Self {
+        let sample = plan.sample().map(|options| SampleRun::new(&plan.select, options));
+        let mut scan = ScanSettings::default();
+        // A sample must see the keys that do not match as well, to know their share.
+        if sample.is_none() {
+            scan.pattern = matcher.covering_pattern();
+            scan.key_type = plan.select.key_type;
+        }
         Self {
             job,
-            purpose,
-            prefilter,
-            passes: Passes::new(passes),
+            plan,
+            matcher,
+            input,
+            scan: Arc::new(scan),
+            sample,
             shards: Mutex::default(),
+            uncommitted_matches: Mutex::default(),
             hold: Mutex::default(),
-            is_over: AtomicBool::new(false),
         }
     }
 
-    pub fn run(&self) -> Result<Ending, String> {
-        let (report, endings) = mpsc::channel();
-        let mut working = BTreeSet::new();
-        let mut outcome = std::thread::scope(|scope| {
-            let outcome = loop {
-                if self.job.stopping.load(Relaxed) {
-                    break Err(Interrupt::Halted);
-                }
-                match self.next_shards(&working) {
-                    Ok(None) => break Ok(()),
-                    Ok(Some((shards, is_cluster))) => {
-                        for endpoint in shards {
-                            working.insert(endpoint.clone());
-                            let report = report.clone();
-                            scope.spawn(move || {
-                                let outcome =
-                                    Interrupt::on_panic(|| self.work(&endpoint, is_cluster));
-                                report.send((endpoint, outcome))
-                            });
-                        }
-                    }
-                    Err(Interrupt::Retry(hold) | Interrupt::Rescan(hold)) => {
-                        *self.hold.lock() = Some(hold)
-                    }
-                    Err(interrupt) => break Err(interrupt),
-                }
-                if let Ok((endpoint, outcome)) = endings.recv_timeout(PAUSE) {
-                    working.remove(&endpoint);
-                    if outcome.is_err() {
-                        break outcome;
-                    }
-                }
-            };
-            self.is_over.store(true, Relaxed);
-            self.shards.lock().values().for_each(|gauges| gauges.halted.store(true, Relaxed));
-            outcome
-        });
-        for interrupt in endings.try_iter().filter_map(|(_, outcome)| outcome.err()) {
-            outcome = Err(interrupt.or_graver(outcome.err()));
-        }
-        match outcome {
-            Ok(()) => Ok(Ending::Complete),
-            Err(Interrupt::LimitReached) => Ok(Ending::LimitReached),
-            Err(Interrupt::Fatal(error)) => Err(error),
-            Err(_) => Ok(Ending::Stopped),
+    fn passes_in<'a>(&self, record: &'a mut Record) -> &'a mut Passes {
+        if self.sample.is_some() { &mut record.sample_passes } else { &mut record.passes }
+    }
+
+    pub(super) fn passes(&self) -> MappedMutexGuard<'_, Passes> {
+        MutexGuard::map(self.job.recorder.record(), |record| self.passes_in(record))
+    }
+
+    pub(super) fn pace(&self, gauges: Arc<Gauges>) -> Pace {
+        Pace {
+            clock: self.job.host.clock.clone(),
+            gauges,
+            is_stopping: self.job.is_stopping.clone(),
+            max_share: self.plan.max_share,
         }
     }
 
-    /// The primaries that need a worker, and whether they are a cluster. `None` when all is done.
-    fn next_shards(
+    /// Whether this is the job's own sweep, and not the sample before it.
+    pub(super) fn is_reported(&self) -> bool {
+        Arc::ptr_eq(&self.plan, &self.job.plan)
+    }
+
+    /// Counts up to `found` matches of a dry run, as far as `--limit` allows. They must be
+    /// committed or abandoned.
+    pub(super) fn count_towards_limit(&self, found: usize) -> usize {
+        let Some(limit) = self.plan.limit else { return found };
+        let passes = self.passes();
+        let mut uncommitted = self.uncommitted_matches.lock();
+        let left = limit.get().saturating_sub(passes.tally().previewed + *uncommitted);
+        let allowed = left.min(found as u64);
+        *uncommitted += allowed;
+        allowed as usize
+    }
+
+    fn forget_uncommitted(&self, round: &Round) {
+        if self.plan.limit.is_some() {
+            *self.uncommitted_matches.lock() -= round.tally.previewed;
+        }
+    }
+
+    /// Moves a part's checkpoint, with the counts of the round that got it there. Gives the slots
+    /// that the pass still stands for, or `None` if it has been discarded.
+    pub(super) fn commit(
         &self,
-        working: &BTreeSet<Endpoint>,
-    ) -> Result<Option<(Vec<Endpoint>, bool)>, Interrupt> {
-        let topology = self.job.deployment.discover()?;
-
-        let is_primary =
-            |endpoint: &Endpoint| topology.primaries().any(|member| member.endpoint == *endpoint);
-        self.discard(|pass| !is_primary(&pass.primary))?;
-        self.shards.lock().retain(|endpoint, gauges| {
-            gauges.halted.fetch_or(!is_primary(endpoint), Relaxed);
-            is_primary(endpoint)
-        });
-        let needed = Slots::all().without(&self.passes.covered());
-        if needed.is_empty() && working.is_empty() {
-            return self.confirm(&topology).map(|()| None);
+        (pass, index): (u64, usize),
+        part: &Part,
+        mut round: Round,
+        met_again: MetAgain,
+    ) -> Option<Slots> {
+        let mut record = self.job.recorder.record();
+        self.forget_uncommitted(&round);
+        if self.passes_in(&mut record).get_mut(pass).is_none() {
+            record.ledger.drop_claim(round.tally.changed);
+            return None;
         }
-        let has_work = |slots: &Slots| slots.without(&needed) != *slots;
-        let shards = topology.primaries().filter(|member| has_work(&member.slots));
-        let shards: Vec<Endpoint> = shards.map(|member| member.endpoint.clone()).collect();
-        *self.hold.lock() = (shards.is_empty() && working.is_empty())
-            .then(|| Hold::Topology { detail: format!("no primary serves slots {needed}") });
-        Ok(Some((
-            shards.into_iter().filter(|shard| !working.contains(shard)).collect(),
-            topology.is_cluster,
-        )))
-    }
-
-    /// Makes one attempt on a shard. Errors are those that end the whole sweep.
-    fn work(&self, endpoint: &Endpoint, is_cluster: bool) -> Result<(), Interrupt> {
-        let gauges = {
-            let mut shards = self.shards.lock();
-            let gauges = shards.entry(endpoint.clone()).or_default();
-            gauges.halted.store(self.is_over.load(Relaxed), Relaxed);
-            gauges.clone()
+        let tally = &mut round.tally;
+        let looks_changed = match met_again {
+            MetAgain::Missing => &mut tally.missing,
+            MetAgain::Existing => &mut tally.existing,
+            MetAgain::Uncounted => &mut 0,
         };
-        let covered = self.passes.covered();
-        let hold = match Shard::attempt(self, endpoint, is_cluster, &gauges) {
-            Ok(()) if self.passes.covered() == covered => {
-                Some(Hold::Topology { detail: "a slot is moving".into() })
-            }
-            Ok(()) | Err(Interrupt::Halted) => None,
-            Err(Interrupt::Retry(hold)) => Some(hold),
-            Err(Interrupt::Rescan(hold)) => {
-                self.discard(|pass| pass.primary == *endpoint)?;
-                Some(hold)
-            }
-            Err(interrupt) => return Err(interrupt),
-        };
-        if matches!(hold, Some(Hold::Unreachable { .. } | Hold::Refused { .. } | Hold::NoAnswer)) {
-            self.job.deployment.node(endpoint).counters.errors.fetch_add(1, Relaxed);
+        let own_work = record.ledger.end_claim(tally.changed, *looks_changed);
+        *looks_changed -= own_work;
+        tally.changed += own_work;
+        let pass = self.passes_in(&mut record).get_mut(pass)?;
+        pass.commit(index, part, &round);
+        let slots = pass.slots.clone();
+        if self.is_reported() {
+            let report = &mut record.report;
+            report.first_refusal = report.first_refusal.take().or(round.first_refusal);
+            report.first_in_doubt = report.first_in_doubt.take().or(round.first_in_doubt);
         }
-        *gauges.hold.lock() = hold.clone();
-        if hold.is_some() {
-            std::thread::sleep(PAUSE);
+        for note in round.notes {
+            record.note(note);
         }
-        Ok(())
+        if let Some(sample) = &self.sample {
+            // Under the record's lock, so that a sample that starts over gets none of these.
+            sample.add(&round.observations);
+        }
+        Some(slots)
     }
 
-    /// A primary that restarted or was replaced after its pass may have lost the last changes.
-    fn confirm(&self, topology: &Topology) -> Result<(), Interrupt> {
-        if topology.is_failing_over {
-            return Err(Interrupt::Retry(Hold::Topology {
-                detail: "a failover is in progress".into(),
-            }));
-        }
-        for pass in self.passes.snapshot().iter().filter(|pass| pass.is_finished) {
-            let mut connection = self.job.connect(&pass.primary)?;
-            let sight = Sight::take(&mut connection, &pass.primary, false, &IDENTITY)?;
-            let was_demoted = sight.is_replica() && matches!(self.purpose, Purpose::Change);
-            if !sight.is_same_primary(pass) || was_demoted {
-                self.discard(|other| other.primary == pass.primary)?;
-                return Err(Interrupt::Retry(Hold::server_changed()));
-            }
-        }
-        Ok(())
-    }
-
-    /// The parts that a sample draws from a shard of `size` keys. `None` if all of it is walked.
-    pub(super) fn draw(
-        &self,
-        layout: Option<Layout>,
-        partitions: usize,
-        size: u64,
-    ) -> Result<Option<Vec<Part>>, Interrupt> {
-        match &self.purpose {
-            Purpose::Survey(surveying) => surveying.parts(self.job, layout, partitions, size),
-            _ => Ok(None),
-        }
+    /// A round that is cut short keeps its changes, and loses its other counts.
+    pub(super) fn abandon(&self, round: &Round) {
+        self.job.recorder.record().ledger.drop_claim(round.tally.changed);
+        self.forget_uncommitted(round);
     }
 
     pub(super) fn discard(&self, is_void: impl Fn(&Pass) -> bool) -> Result<(), Interrupt> {
-        let (discarded, left) = self.passes.discard(is_void);
-        if discarded > 0 {
-            self.job
-                .record
-                .lock()
-                .note("a server changed during the job, so its keys were walked again".into());
+        let mut record = self.job.recorder.record();
+        let discarded = self.passes_in(&mut record).discard(is_void);
+        if discarded.is_empty() {
+            return Ok(());
         }
-        match (&self.purpose, &self.job.files.log) {
-            (Purpose::Rehearse, Some(log)) if discarded > 0 && left == 0 => {
-                log.clear().map_err(|error| Interrupt::disk("write the log", error))
-            }
+        record.note("a server changed during the job, so its keys were walked again".into());
+        if let Some(sample) = &self.sample {
             // Observations cannot be taken back one shard at a time.
-            (Purpose::Survey(surveying), _) if discarded > 0 => {
-                self.passes.discard(|_| true);
-                surveying.start_over();
-                Ok(())
-            }
-            _ => Ok(()),
+            record.sample_passes.discard(|_| true);
+            sample.start_over();
+            return Ok(());
         }
+        if !self.plan.scans() {
+            record.ledger.void_claim(discarded.iter().map(|pass| pass.tally.changed).sum());
+        }
+        let starts_over = record.passes.iter().next().is_none();
+        drop(record);
+        if starts_over && !self.plan.makes_changes {
+            self.job.recorder.clear_log()?;
+        }
+        Ok(())
+    }
+
+    /// Of a sample whose sweep is complete.
+    pub fn sample_report(&self) -> Option<SampleReport> {
+        let passes = self.passes().clone();
+        self.sample.as_ref().map(|sample| sample.report(&passes))
+    }
+
+    pub fn shard_reports(&self) -> Vec<ShardReport> {
+        let passes = self.passes().clone();
+        let shards = self.shards.lock().clone();
+        let report = |(server, gauges): (Endpoint, Arc<Gauges>)| {
+            let servers = &self.job.host.servers;
+            let is_its = |pass: &Pass| pass.primary == server;
+            let current = passes.unfinished_on(&server);
+            let walked_replica = current.as_ref().and_then(|pass| pass.replica.as_ref());
+            let replica = walked_replica.and_then(|(replica, _)| servers.reading(replica));
+            let primary = servers.reading(&server)?;
+            let paced = current.and(primary.hold.or(replica.and_then(|replica| replica.hold)));
+            Some(ShardReport {
+                progress: passes.progress(is_its),
+                scanned: passes.iter().filter(|pass| is_its(pass)).map(Pass::scanned).sum(),
+                matched: gauges.matched.load(Relaxed),
+                hold: gauges.current_hold(self.job.host.clock.now()).or(paced),
+                p99_ms: primary.client_p99_ms.or(primary.probe_p99_ms),
+                has_clients: primary.client_p99_ms.is_some(),
+                target_ms: primary.target_ms,
+                count: gauges.count.load(Relaxed),
+                batch: gauges.batch.load(Relaxed),
+                server,
+            })
+        };
+        shards.into_iter().filter_map(report).collect()
     }
 }

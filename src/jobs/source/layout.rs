@@ -2,10 +2,26 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::upstream::{BlockingConnection, Fault, Info};
+use crate::jobs::host::PartSizes;
+use crate::upstream::{Connection, Fault, Info};
 
 const SLOT_BITS: u32 = 14;
 const SLOT_MASK: u64 = (1 << SLOT_BITS) - 1;
+
+/// No table has 2^40 buckets, so a cursor with higher bits holds something else, such as a shard.
+const BUCKET_BITS: u32 = 40;
+/// A server with fewer keys than this many parts' worth has too few to tell its layout by.
+const FEWEST_PARTS: u64 = 4;
+
+/// What is known of a server's SCAN.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum CursorKind {
+    Placed(Layout),
+    /// It gives every key that is there throughout, but is not cut into ranges.
+    Reliable,
+    /// It may skip keys, as Kvrocks does when the last key of a page is deleted.
+    Unknown,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -31,32 +47,18 @@ impl Layout {
         }
     }
 
-    /// The layout is no contract, and a wrong guess would skip keys in silence. So the server must
-    /// both be one that is known to have it, and behave accordingly.
-    pub fn detect(
-        connection: &mut BlockingConnection,
-        server: &Info,
-        size: u64,
-    ) -> Result<Option<Self>, Fault> {
-        let Some(layout) = Self::claimed(server) else { return Ok(None) };
-        // Too few keys to tell by, and too few to gain from ranges.
-        if size < 1000 {
-            return Ok(None);
-        }
-        let mut continued = 0;
-        for eighth in 0..8u64 {
-            let start = eighth << 61;
-            let words = ["SCAN", &layout.cursor(start).to_string(), "MATCH", "", "COUNT", "1"];
-            let page: Option<(String, redis::Value)> = connection.call_if_allowed(&words)?;
-            match page.and_then(|(cursor, _)| cursor.parse::<u64>().ok()) {
-                Some(0) => {}
-                Some(cursor) if layout.position(cursor) > start => continued += 1,
-                _ => return Ok(None),
-            }
-        }
-        // A cluster node has no keys past its last slot.
-        let expected = if layout == Self::Hashed { 8 } else { 1 };
-        Ok((continued >= expected).then_some(layout))
+    /// A SCAN that gives no keys, and ends at the next bucket that has some.
+    pub(super) fn probe(cursor: &str) -> [&str; 6] {
+        ["SCAN", cursor, "MATCH", "", "COUNT", "1"]
+    }
+
+    /// The position of `cursor`, which came of a scan from position `from`, or 0 at the end. `None`
+    /// if no server with this layout could have given it.
+    pub(super) fn follow(self, from: u64, cursor: &str) -> Option<u64> {
+        let cursor: u64 = cursor.parse().ok()?;
+        let bits = if self == Self::Hashed { BUCKET_BITS } else { BUCKET_BITS + SLOT_BITS };
+        let position = self.position(cursor);
+        (cursor == 0 || (position > from && cursor >> bits == 0)).then_some(position)
     }
 
     fn claimed(server: &Info) -> Option<Self> {
@@ -66,7 +68,7 @@ impl Layout {
         if is_impostor || server.text("multiplexing_api").is_none() {
             return None;
         }
-        if server.mode() != Some("cluster") {
+        if !server.is_cluster_node() {
             return Some(Self::Hashed);
         }
         let version = |field| {
@@ -77,6 +79,41 @@ impl Layout {
         let by_slot =
             version("valkey_version") >= Some((8, 0)) || version("redis_version")? >= (7, 4);
         Some(if by_slot { Self::BySlot } else { Self::Hashed })
+    }
+}
+
+impl CursorKind {
+    /// The layout is no contract, and a wrong guess would skip keys in silence. So the server must
+    /// both be one that is known to have it, and behave accordingly. It holds `size` keys.
+    pub async fn detect(
+        connection: &mut dyn Connection,
+        size: u64,
+        sizes: PartSizes,
+    ) -> Result<Self, Fault> {
+        let server = connection.info(&["server", "cluster"]).await?;
+        let Some(layout) = Layout::claimed(&server) else { return Ok(Self::Unknown) };
+        if size < FEWEST_PARTS * sizes.keys {
+            return Ok(Self::Reliable);
+        }
+        let mut continued = 0;
+        let last_bucket = u64::from(u32::MAX) << 32;
+        for start in (0..8).map(|eighth| eighth << 61).chain([last_bucket]) {
+            let cursor = layout.cursor(start).to_string();
+            let page: Option<(String, redis::Value)> =
+                connection.call_if_allowed(&Layout::probe(&cursor)).await?;
+            match page.and_then(|(cursor, _)| layout.follow(start, &cursor)) {
+                Some(0) => {}
+                Some(_) => continued += 1,
+                None => return Ok(Self::Unknown),
+            }
+        }
+        // A cluster node has no keys past its last slot.
+        let expected = if layout == Layout::Hashed { 8 } else { 1 };
+        Ok(if continued >= expected { Self::Placed(layout) } else { Self::Unknown })
+    }
+
+    pub fn layout(self) -> Option<Layout> {
+        if let Self::Placed(layout) = self { Some(layout) } else { None }
     }
 }
 
@@ -102,6 +139,16 @@ mod tests {
     fn slots_ascend_and_buckets_go_in_reversed_order_within_one() {
         let cursors = [5, 2 << 14 | 5, 1 << 14 | 5, 3 << 14 | 5, 6];
         assert!(cursors.map(|cursor| Layout::BySlot.position(cursor)).is_sorted());
+    }
+
+    #[test]
+    fn a_cursor_that_goes_backwards_or_names_a_shard_is_not_followed() {
+        let from = Layout::Hashed.position(6);
+        assert_eq!(Layout::Hashed.follow(from, "1"), Some(1 << 63));
+        assert_eq!(Layout::Hashed.follow(from, "0"), Some(0));
+        for cursor in ["6", "2", "281474976710657", "text"] {
+            assert_eq!(Layout::Hashed.follow(from, cursor), None, "{cursor}");
+        }
     }
 
     #[test]

@@ -1,112 +1,112 @@
-//! Pages from the job's copy of a key list.
+//! The job's own copy of a key list.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Take};
-use std::path::{Path, PathBuf};
+use std::io::{self, BufRead, BufReader};
+use std::sync::Arc;
 
-use super::{MOST_RANGES, Page, Part};
-use crate::jobs::interrupt::Interrupt;
+use super::part::{Offsets, Page, Part};
+use crate::disk::{DiskFile, FileReader};
+use crate::jobs::interrupt::Failure;
 use crate::keys::{ListError, ListReader};
 
-/// Many batches, so that few of them go unfilled.
-const BYTES_PER_PART: u64 = 256 << 10;
+const BUFFER: usize = 64 << 10;
 
 pub(super) struct ListSource {
-    path: PathBuf,
+    file: Arc<dyn DiskFile>,
     open: Option<Stretch>,
 }
 
 struct Stretch {
     start: u64,
     end: u64,
-    reader: ListReader<BufReader<Take<File>>>,
+    reader: ListReader<BufReader<FileReader>>,
 }
 
-fn unreadable(error: impl std::fmt::Display) -> Interrupt {
-    Interrupt::disk("read the job's key list", error)
+pub(super) fn unreadable(error: impl std::fmt::Display) -> Failure {
+    Failure::disk("read the job's key list", error)
 }
 
-impl Part {
-    /// Cuts a list at line ends. One that must be taken `in_order` stays whole.
-    pub(in crate::jobs) fn of_list(path: &Path, in_order: bool) -> Result<Vec<Self>, Interrupt> {
-        let cut = || -> io::Result<Vec<Self>> {
-            let (length, mut file) = (path.metadata()?.len(), BufReader::new(File::open(path)?));
-            let parts = if in_order { 1 } else { (length / BYTES_PER_PART).clamp(1, MOST_RANGES) };
-            let mut first = 0;
-            let part = |number| {
-                let near = file.seek(SeekFrom::Start(length * number / parts))?;
-                let end = near + file.skip_until(b'\n')? as u64;
-                Ok(Self::List { offset: first, first: std::mem::replace(&mut first, end), end })
-            };
-            (1..=parts).map(part).collect()
-        };
-        cut().map_err(unreadable)
+/// Copies a key list, so that all of it is known to be readable before any change, and later edits
+/// cannot shift a checkpoint. Gives the number of keys.
+pub fn import_list(source: Arc<dyn DiskFile>, copy: &dyn DiskFile) -> Result<u64, ListError> {
+    if source.is_stream() {
+        return Err(io::Error::other("it is no regular file").into());
     }
+    let whole = FileReader { range: 0..source.length()?, file: source };
+    let mut reader = ListReader::new(BufReader::with_capacity(BUFFER, whole));
+    let mut lines = Vec::new();
+    let mut written = 0;
+    let mut keys = 0;
+    while reader.next_key()?.is_some() {
+        lines.extend_from_slice(reader.line());
+        keys += 1;
+        if lines.len() >= BUFFER {
+            copy.write_all_at(&lines, written)?;
+            written += lines.len() as u64;
+            lines.clear();
+        }
+    }
+    copy.write_all_at(&lines, written)?;
+    copy.sync()?;
+    Ok(keys)
+}
+
+/// Cuts a list at line ends, into as many parts as `parts` says for its length.
+pub(super) fn cut(file: &Arc<dyn DiskFile>, parts: impl Fn(u64) -> u64) -> io::Result<Vec<Part>> {
+    let length = file.length()?;
+    let parts = parts(length);
+    let mut stretches = Vec::new();
+    let mut first = 0;
+    for number in 1..=parts {
+        let near = length * number / parts;
+        let mut rest = BufReader::new(FileReader { file: file.clone(), range: near..length });
+        let end = near + rest.skip_until(b'\n')? as u64;
+        stretches.push(Part::List((first..end).into()));
+        first = end;
+    }
+    Ok(stretches)
 }
 
 impl ListSource {
-    pub(super) fn new(path: PathBuf) -> Self {
-        Self { path, open: None }
+    pub(super) fn new(file: Arc<dyn DiskFile>) -> Self {
+        Self { file, open: None }
     }
 
-    pub(super) fn read(
-        &mut self,
-        offset: &mut u64,
-        end: u64,
-        wanted: usize,
-    ) -> Result<Page, Interrupt> {
-        self.try_read(offset, end, wanted).map_err(unreadable)
-    }
-
-    fn try_read(&mut self, offset: &mut u64, end: u64, wanted: usize) -> Result<Page, ListError> {
-        self.open.take_if(|open| (open.start + open.reader.consumed(), open.end) != (*offset, end));
-        let Stretch { start, reader, .. } = match &mut self.open {
-            Some(open) => open,
-            None => {
-                let mut file = File::open(&self.path)?;
-                file.seek(SeekFrom::Start(*offset))?;
-                let reader = ListReader::new(BufReader::new(file.take(end - *offset)));
-                self.open.insert(Stretch { start: *offset, end, reader })
-            }
-        };
+    pub(super) fn read(&mut self, offsets: &mut Offsets, wanted: usize) -> Result<Page, ListError> {
+        let Offsets { next, end, .. } = *offsets;
+        self.open.take_if(|open| open.start + open.reader.consumed() != next || open.end != end);
+        let Stretch { start, reader, .. } = self.open.get_or_insert_with(|| {
+            let bytes = FileReader { file: self.file.clone(), range: next..end };
+            Stretch { start: next, end, reader: ListReader::new(BufReader::new(bytes)) }
+        });
         let keys = std::iter::from_fn(|| reader.next_key().transpose()).take(wanted);
         let keys = keys.collect::<Result<Vec<_>, _>>()?;
-        *offset = *start + reader.consumed();
-        let read = keys.len();
-        Ok((keys, read, read < wanted))
+        offsets.next = *start + reader.consumed();
+        let is_last = keys.len() < wanted;
+        Ok(Page::of(keys, is_last))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn keys_of(path: &Path, parts: Vec<Part>) -> Vec<Vec<u8>> {
-        let (mut source, mut keys) = (ListSource::new(path.into()), Vec::new());
-        for part in parts {
-            let Part::List { mut offset, end, .. } = part else { panic!("{part:?}") };
-            while offset < end {
-                keys.extend(source.read(&mut offset, end, 777).unwrap().0);
-            }
-        }
-        keys
-    }
+    use crate::disk::{Disk, Opening, SystemDisk};
 
     #[test]
     fn parts_hold_each_line_once_even_where_one_line_spans_several() {
         let mut keys: Vec<Vec<u8>> = (0..100_000).map(|n| format!("key:{n}").into()).collect();
         keys[50_000] = vec![b'x'; 1 << 20];
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, keys.join(&b'\n')).unwrap();
-        let parts = Part::of_list(file.path(), false).unwrap();
-        assert!(parts.len() > 4);
-        assert!(keys_of(file.path(), parts) == keys);
-        assert_eq!(Part::of_list(file.path(), true).unwrap().len(), 1);
-    }
-
-    #[test]
-    fn a_checkpoint_with_no_first_offset_starts_its_part_at_zero() {
-        let part: Part = serde_json::from_str(r#"{"list": {"offset": 10, "length": 40}}"#).unwrap();
-        assert_eq!(part, Part::List { first: 0, offset: 10, end: 40 });
+        let list = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&list, keys.join(&b'\n')).unwrap();
+        let file = SystemDisk.open(list.path(), Opening::Read).unwrap();
+        let mut source = ListSource::new(file.clone());
+        let mut read = Vec::new();
+        for part in cut(&file, |_| 7).unwrap() {
+            let Part::List(mut offsets) = part else { panic!("{part:?}") };
+            while offsets.next < offsets.end {
+                let page = source.read(&mut offsets, 777).unwrap();
+                read.extend(page.items.into_iter().map(|item| item.key));
+            }
+        }
+        assert!(read == keys);
     }
 }

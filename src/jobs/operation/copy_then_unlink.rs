@@ -1,0 +1,186 @@
+//! A purge with a backup: copies each key, and then deletes it only if it still equals its copy.
+//! The gate writes the copies to disk in between.
+
+use std::borrow::Cow;
+use std::time::Instant;
+
+use async_trait::async_trait;
+use redis::Value;
+
+use super::contract::{Answers, Change, Effect, Operation, Site, leave_untouched};
+use super::script::{Extras, Script, no_values};
+use super::unlink;
+use crate::backup::Dump;
+use crate::control::Sizer;
+use crate::jobs::condition::exact_samples;
+use crate::jobs::interrupt::{Failure, Interrupt};
+use crate::jobs::paced::{PacedConnection, Slice};
+use crate::jobs::plan::Plan;
+use crate::jobs::round::{Item, Outcome};
+use crate::upstream::{Fault, Reply};
+
+const EXPIRY: &str = include_str!("expiry.lua");
+/// With two more arguments for each key, under the 3,999 of ElastiCache Serverless.
+const LARGEST_BATCH: usize = 1300;
+const MOST_COPIES: u8 = 3;
+const GIANT: &str = "it is too large to copy without a stall; --backup-max-size raises the limit";
+const RESTLESS: &str = "it changes faster than it can be backed up";
+
+pub(super) struct CopyThenUnlink {
+    largest_copy: u64,
+    copy: Script,
+    compare: Script,
+    sizer: Sizer,
+    /// The script takes only so many large keys at once, and sending more is waste.
+    most_useful: usize,
+    slice: Slice,
+}
+
+impl CopyThenUnlink {
+    pub(super) async fn start(
+        largest_copy: u64,
+        plan: &Plan,
+        site: &Site,
+        connection: &mut PacedConnection,
+    ) -> Result<Self, Interrupt> {
+        check_restorable(connection).await?;
+        let mut at_delete = site.conditions.clone();
+        if !leave_untouched(connection).await? && plan.select.idle_over.is_some() {
+            if !plan.select.trust_idle {
+                let why = "--idle-over with --backup needs CLIENT NO-TOUCH (Redis 7.2 or Valkey), \
+                           because a copy resets the idle time that the delete must check";
+                return Err(Failure::Unsafe(why.into()).into());
+            }
+            at_delete = at_delete.without_idle_time();
+        }
+        let copy = [EXPIRY, include_str!("copy.lua")].concat();
+        let compare = [EXPIRY, include_str!("compare.lua"), unlink::SCRIPT].concat();
+        Ok(Self {
+            largest_copy,
+            copy: Script::new(&copy, site, site.conditions.clone()),
+            compare: Script::new(&compare, site, at_delete),
+            sizer: Sizer::up_to(LARGEST_BATCH),
+            most_useful: usize::MAX,
+            slice: Slice::default(),
+        })
+    }
+
+    async fn copy(
+        &mut self,
+        items: &mut [Item],
+        connection: &mut PacedConnection,
+    ) -> Result<Vec<Outcome>, Interrupt> {
+        let named = || {
+            vec![
+                ("largest_copy", self.largest_copy.to_string()),
+                ("samples", exact_samples(self.largest_copy).to_string()),
+                ("longest_plain", Dump::LONGEST_PLAIN.to_string()),
+            ]
+        };
+        self.slice.clear();
+        self.copy.pack(items, named, no_values, &mut self.slice, connection.pace.clock.now());
+        let replies = connection.read(&self.slice, items.len(), &mut self.sizer).await?;
+        let mut left = 0;
+        let answers = self.copy.read(replies, |letter, index, extras| match letter {
+            b'g' => Some(Outcome::Refused(GIANT.into())),
+            b'a' => {
+                left += 1;
+                Some(Outcome::Again)
+            }
+            _ => {
+                items[index].dump = Some(read_dump(letter, extras)?.into());
+                Some(Outcome::Taken)
+            }
+        });
+        self.most_useful = match left {
+            0 => self.most_useful.saturating_add(self.most_useful / 8 + 1),
+            _ => items.len() - left + 1,
+        };
+        answers.interrupt.map_or(Ok(answers.outcomes), Err)
+    }
+}
+
+/// Sends a RESTORE that no server can carry out, and sees how far it gets.
+async fn check_restorable(connection: &mut PacedConnection) -> Result<(), Interrupt> {
+    let key = format!("slacktide-check-{:016x}", fastrand::u64(..));
+    match connection.unpaced.call::<Value>(&["RESTORE", &key, "0", "-"]).await {
+        Err(Fault::Forbidden(why) | Fault::UnknownCommand(why) | Fault::Other(why)) => {
+            Err(Failure::Unsupported(format!(
+                "a backup could not be restored here, because the server refuses RESTORE: {why}"
+            ))
+            .into())
+        }
+        Err(fault @ (Fault::Lost(_) | Fault::Silent)) => Err(fault.into()),
+        // The server says all else only of a command that it has, and that this login may use.
+        _ => Ok(()),
+    }
+}
+
+fn read_dump(letter: u8, extras: &mut Extras) -> Option<Dump> {
+    let mut number = || match extras.next()? {
+        Value::Int(number) => u64::try_from(number).ok(),
+        _ => None,
+    };
+    let expires_at = Some(number()?).filter(|at| *at > 0);
+    let memory = if letter == b't' { Some(number()?) } else { None };
+    let Value::BulkString(bytes) = extras.next()? else { return None };
+    let payload = match letter {
+        b't' => bytes,
+        b'p' if bytes.len() <= Dump::LONGEST_PLAIN => Dump::plain_payload(&bytes),
+        _ => return None,
+    };
+    Some(Dump { payload, expires_at, memory })
+}
+
+/// What compare.lua takes for each key.
+fn copy_values<'a>(item: &'a Item, values: &mut Vec<Cow<'a, [u8]>>) {
+    let dump = item.dump.as_ref().expect("only items that were copied are packed");
+    let (kind, bytes) = dump.plain().map_or(("t", &dump.payload[..]), |value| ("p", value));
+    values.push(match dump.expires_at {
+        Some(at) => format!("{kind}{at}").into_bytes().into(),
+        None => kind.as_bytes().into(),
+    });
+    values.push(bytes.into());
+}
+
+impl Operation for CopyThenUnlink {
+    fn preferred_batch(&self, connection: &PacedConnection) -> Option<usize> {
+        Some(connection.fit(&self.sizer).min(self.most_useful))
+    }
+}
+
+#[async_trait]
+impl Change for CopyThenUnlink {
+    fn effect(&self) -> Effect {
+        unlink::EFFECT
+    }
+
+    async fn prepare(
+        &mut self,
+        items: &mut [Item],
+        connection: &mut PacedConnection,
+    ) -> Result<Vec<Outcome>, Interrupt> {
+        if items.iter().all(|item| item.dump.is_some()) {
+            return Ok(vec![Outcome::Taken; items.len()]);
+        }
+        self.copy(items, connection).await
+    }
+
+    fn pack(&mut self, items: &[Item], _: bool, slice: &mut Slice, now: Instant) {
+        self.compare.pack(items, Vec::new, copy_values, slice, now);
+    }
+
+    fn read(&mut self, items: &mut [Item], replies: Vec<Reply>) -> Answers {
+        self.compare.read(replies, |letter, index, _| match letter {
+            b't' => Some(Outcome::Taken),
+            b'c' => {
+                let item = &mut items[index];
+                item.dump = None;
+                item.stale_copies += 1;
+                let may_try = item.stale_copies < MOST_COPIES;
+                Some(if may_try { Outcome::Again } else { Outcome::Refused(RESTLESS.into()) })
+            }
+            _ => None,
+        })
+    }
+}

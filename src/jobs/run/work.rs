@@ -1,0 +1,138 @@
+//! The steps of a run, each of which may wait for a server or a file.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::live::{self, Proxied};
+use super::stage::Stage;
+use crate::backup::Reader;
+use crate::control::Hold;
+use crate::disk::Opening;
+use crate::jobs::engine::{self, Ending, Sweep};
+use crate::jobs::interrupt::{Failure, Interrupt};
+use crate::jobs::job::Job;
+use crate::jobs::paced::POLL;
+use crate::jobs::plan::{Plan, Source};
+use crate::jobs::report::Forecast;
+use crate::jobs::source::Input;
+use crate::keys::{KeySet, Matcher};
+use crate::units::bytes;
+use crate::upstream::Fault;
+
+#[derive(Default)]
+pub struct Start {
+    /// The backup that the job restores, if it has just been checked.
+    pub restored: Option<Arc<Reader>>,
+    pub proxied: Option<Proxied>,
+}
+
+pub(super) async fn work(
+    job: Arc<Job>,
+    start: Start,
+    stage: Arc<Stage>,
+) -> Result<Ending, Interrupt> {
+    job.recorder.open(&job.plan)?;
+    let input = open_input(&job, start.restored)?;
+    let matcher = Arc::new(matcher(&job)?);
+    live::begin(&job, start.proxied, &stage).await?;
+    let begin_sweep = |plan: Arc<Plan>| {
+        let sweep = Arc::new(Sweep::new(job.clone(), plan, matcher.clone(), input.clone()));
+        *stage.sweep.lock() = Some(sweep.clone());
+        sweep
+    };
+
+    let has_forecast = job.recorder.record().report.forecast.is_some();
+    if let Some(plan) = job.plan.forecast_sample().filter(|_| !has_forecast) {
+        let sweep = begin_sweep(plan.into());
+        // A dry run needs less than a sample does, and goes on without one.
+        let sample = engine::cover(&sweep).await.ok().and_then(|_| sweep.sample_report());
+        let mut record = job.recorder.record();
+        record.report.forecast = sample.map(|sample| Forecast::from_sample(&sample, &job.plan));
+    }
+
+    *stage.sweep_began.lock() = Some(job.host.clock.now());
+    let sweep = begin_sweep(job.plan.clone());
+    let ending = engine::cover(&sweep).await?;
+    let sample = sweep.sample_report();
+    job.recorder.record().report.sample = sample;
+    await_log(&job, &stage).await?;
+
+    let matched = {
+        let mut record = job.recorder.record();
+        record.count();
+        record.report.matched
+    };
+    if matched == 0 && !matches!(job.plan.source, Source::Backup { .. }) {
+        let other_dbs = other_dbs(&job).await.unwrap_or_default();
+        job.recorder.record().report.other_dbs = other_dbs;
+    }
+    Ok(ending)
+}
+
+fn open_input(job: &Job, restored: Option<Arc<Reader>>) -> Result<Option<Input>, Failure> {
+    let disk = &*job.host.disk;
+    match &job.plan.source {
+        Source::Scan(_) => Ok(None),
+        Source::List => {
+            let list = disk.open(&job.folder.list(), Opening::Read);
+            Ok(Some(Input::List(list.map_err(unreadable_list)?)))
+        }
+        Source::Backup { file, on_damage } => {
+            let action = format!("read the backup {}", file.display());
+            let open = || Reader::open(disk, file, *on_damage).map(Arc::new);
+            let reader = restored.map_or_else(open, Ok);
+            let reader = reader.map_err(|error| Failure::disk(&action, error))?;
+            let mut record = job.recorder.record();
+            let is_same_length = [0, reader.length()].contains(&record.backup_length);
+            if record.backup != Some(reader.header()) || !is_same_length {
+                return Err(Failure::disk(action, "it has changed since this restore began"));
+            }
+            if reader.is_cut_off() {
+                let note = "the backup is cut off, as after a crash or an incomplete copy: only its \
+                            whole records are used";
+                record.note(note.into());
+            }
+            if let Some(first) = reader.damage().first() {
+                let lost = reader.damage().iter().map(|damage| damage.end - damage.start).sum();
+                record.note(format!(
+                    "{} of the backup are damaged, from byte {} on, and their keys are skipped",
+                    bytes(lost),
+                    first.start
+                ));
+            }
+            Ok(Some(Input::Backup(reader)))
+        }
+    }
+}
+
+fn unreadable_list(error: impl std::fmt::Display) -> Failure {
+    Failure::disk("read the job's key list", error)
+}
+
+/// It knows nothing of `protect`, which can change while the job runs.
+fn matcher(job: &Job) -> Result<Matcher, Failure> {
+    let plan = &job.plan;
+    let narrows = plan.select.keys_from.is_some() && plan.source != Source::List;
+    let listed = narrows.then(|| KeySet::read(&*job.host.disk, &job.folder.list())).transpose();
+    Ok(Matcher::new(&plan.select, &[]).within(listed.map_err(unreadable_list)?))
+}
+
+/// A pipe may not have taken the last lines yet.
+async fn await_log(job: &Job, stage: &Stage) -> Result<(), Interrupt> {
+    while !job.recorder.log(&[])? {
+        if job.is_stopping.load(Relaxed) {
+            return Err(Interrupt::Halted);
+        }
+        *stage.hold.lock() = Some(Hold::LogBehind);
+        job.host.clock.sleep(POLL).await;
+    }
+    Ok(())
+}
+
+async fn other_dbs(job: &Job) -> Result<Vec<(u32, u64)>, Fault> {
+    let topology = job.host.servers.discover().await?;
+    let mut connection = job.connect(&topology.members[0].endpoint).await?;
+    let keyspace = connection.info(&["keyspace"]).await?;
+    let others = keyspace.numbered("db").filter(|(db, _)| *db != job.plan.db);
+    Ok(others.filter_map(|(db, fields)| Some((db, fields.number("keys")?))).collect())
+}

@@ -1,0 +1,185 @@
+//! A job's state file.
+
+use std::io;
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::folder::Folder;
+use super::journal::JournalMark;
+use super::ledger::Ledger;
+use super::log::LogMark;
+use super::pass::{Pass, Passes};
+use super::version_1;
+use crate::backup::Header;
+use crate::control::Target;
+use crate::jobs::report::{Report, State};
+use crate::jobs::spec::{Spec, Task};
+use crate::upstream::Access;
+
+const VERSION: u32 = 2;
+const MOST_NOTES: usize = 16;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Runner {
+    Sidecar,
+    /// The command's own process, as with `--upstream`.
+    Command,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub spec: Spec,
+    pub runner: Runner,
+    pub access: Access,
+    pub target: Target,
+    pub report: Report,
+    /// Of the backup that the job writes or restores.
+    pub(in crate::jobs) backup: Option<Header>,
+    /// How much of that backup is known to be on disk. For a restore, 0 is unknown.
+    pub(in crate::jobs) backup_length: u64,
+    /// The number of keys in the list or backup that the job reads.
+    pub(in crate::jobs) listed: Option<u64>,
+    pub(in crate::jobs) passes: Passes,
+    /// A sample has no checkpoint: taken up again, it starts over.
+    #[serde(skip)]
+    pub(in crate::jobs) sample_passes: Passes,
+    pub(in crate::jobs) ledger: Ledger,
+    pub(super) journal: JournalMark,
+    pub(super) log: LogMark,
+}
+
+/// The checksum catches damage that is still valid JSON, such as one changed byte in a prefix.
+#[derive(Serialize, Deserialize)]
+struct Envelope<'a> {
+    version: u32,
+    crc32: u32,
+    #[serde(borrow)]
+    job: &'a RawValue,
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    version: u32,
+}
+
+impl Record {
+    pub(in crate::jobs) fn new(
+        spec: Spec,
+        runner: Runner,
+        access: Access,
+        target: Target,
+        report: Report,
+    ) -> Self {
+        Self {
+            spec,
+            runner,
+            access,
+            target,
+            report,
+            backup: None,
+            backup_length: 0,
+            listed: None,
+            passes: Passes::default(),
+            sample_passes: Passes::default(),
+            ledger: Ledger::default(),
+            journal: JournalMark::default(),
+            log: LogMark { length: Some(0), pending: String::new() },
+        }
+    }
+
+    pub(in crate::jobs) fn save(&self, folder: &Folder) -> io::Result<()> {
+        let job = serde_json::value::to_raw_value(self)?;
+        let crc32 = crc32fast::hash(job.get().as_bytes());
+        let bytes = serde_json::to_vec(&Envelope { version: VERSION, crc32, job: &job })?;
+        folder.disk.replace(&folder.record(), &bytes)?;
+        if self.report.state.has_ended() {
+            for path in folder.journals().into_iter().chain([folder.list()]) {
+                folder.disk.remove(&path);
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` if the folder holds no job.
+    pub(in crate::jobs) fn load(folder: &Folder) -> anyhow::Result<Option<Self>> {
+        let path = folder.record();
+        let record = match folder.disk.read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            bytes => bytes.map_err(Into::into).and_then(|bytes| Self::decode(&bytes)),
+        };
+        record.map(Some).with_context(|| format!("cannot read job state {}", path.display()))
+    }
+
+    fn decode(bytes: &[u8]) -> anyhow::Result<Self> {
+        const DAMAGED: &str = "it is damaged";
+        let Versioned { version } = serde_json::from_slice(bytes).context(DAMAGED)?;
+        ensure!(
+            (1..=VERSION).contains(&version),
+            "it has format version {version}, and this slacktide reads up to {VERSION}"
+        );
+        let Envelope { crc32, job, .. } = serde_json::from_slice(bytes).context(DAMAGED)?;
+        let is_sound = crc32fast::hash(job.get().as_bytes()) == crc32;
+        ensure!(is_sound, "it is damaged: the checksum is wrong");
+        if version == 1 {
+            let migrated = version_1::migrate(job.get()).context(DAMAGED)?;
+            return serde_json::from_value(migrated).context(DAMAGED);
+        }
+        serde_json::from_str(job.get()).context(DAMAGED)
+    }
+
+    pub(in crate::jobs) fn note(&mut self, note: String) {
+        if !self.report.notes.contains(&note) && self.report.notes.len() < MOST_NOTES {
+            self.report.notes.push(note);
+        }
+    }
+
+    /// After a power cut the ledger may not know of every change.
+    pub(in crate::jobs) fn may_have_changed_keys(&self) -> bool {
+        let was_taken_up_again = self.journal.generation > 0;
+        let counted = self.ledger.changed() + self.ledger.unconfirmed();
+        self.spec.execute && (counted > 0 || was_taken_up_again)
+    }
+
+    /// Brings the report's counts up to date with the passes and the ledger.
+    pub(in crate::jobs) fn count(&mut self) {
+        let is_sample = self.spec.task == Task::Sample;
+        let passes = if is_sample { &self.sample_passes } else { &self.passes };
+        let tally = passes.tally();
+        let report = &mut self.report;
+        report.changed = self.ledger.changed();
+        report.unconfirmed = self.ledger.unconfirmed();
+        report.refused = tally.refused;
+        report.missing = tally.missing;
+        report.protected = tally.protected;
+        report.existing = tally.existing;
+        report.expired = tally.expired;
+        report.in_doubt = tally.in_doubt;
+        report.matched = tally.previewed + report.changed + report.unconfirmed + tally.refused;
+        report.progress = passes.progress(|_| true);
+        let scanned = match self.listed.zip(report.progress) {
+            Some((listed, progress)) => (listed as f64 * progress) as u64,
+            None => passes.iter().map(Pass::scanned).sum(),
+        };
+        report.scanned = scanned.max(report.matched);
+    }
+
+    /// The job stops here, for now or for good.
+    pub(in crate::jobs) fn stop_as(&mut self, state: State) {
+        if state.has_ended() {
+            self.ledger.write_off_all();
+            self.passes = Passes::default();
+        }
+        let report = &mut self.report;
+        report.state = state;
+        report.hold = None;
+        report.rate = 0.0;
+        report.eta_seconds = None;
+        report.unlogged = self.log.pending.lines().count() as u64;
+        for shard in &mut report.shards {
+            shard.hold = None;
+        }
+    }
+}
