@@ -33,6 +33,8 @@ mod report;
 mod round;
 mod rules;
 mod run;
+#[cfg(test)]
+mod simulation;
 mod source;
 mod spec;
 mod state;
