@@ -10,12 +10,13 @@ use fastrand::Rng;
 use slacktide::demo::{Sidecar, free_port};
 
 use crate::soak_servers::Servers;
+use crate::stand_ins::delayed;
 use crate::support::{Home, descriptors, eventually, memory};
 
-const DEAD: usize = 6000;
+const DEAD: usize = 9000;
 const KEPT: usize = 500;
 /// Long enough for a fault to meet it in the middle.
-const PURGE: &str = "purge --prefix dead: --execute --max-rate 2500 --detach";
+const PURGE: &str = "purge --prefix dead: --execute --max-rate 3500 --detach";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Fault {
@@ -81,6 +82,9 @@ struct Soak {
     home: Home,
     serve: String,
     random: Rng,
+    /// The most that one shard has been seen to have.
+    ranges: usize,
+    lanes: usize,
 }
 
 fn start_sidecar(home: &Home, serve: &str) -> Sidecar {
@@ -118,7 +122,7 @@ impl Soak {
 
     /// Runs one purge to its end, with faults from `plan` for as long as it runs.
     fn round(&mut self, job: usize, plan: &mut Vec<Fault>) {
-        let flags = ["", "--no-ttl --log logN", "--backup savedN"][self.random.usize(..3)];
+        let flags = ["", "--backup savedN", "--no-ttl --log logN"][job % 3];
         let flags = flags.replace('N', &job.to_string());
         self.servers.fill(&dead());
         assert_eq!(self.home.job(&format!("{PURGE} {flags}"))["id"], job);
@@ -131,6 +135,7 @@ impl Soak {
                 break;
             }
             assert_eq!(report["state"], "running", "{report}");
+            self.note_parallelism(job);
             if let Some(fault) = plan.pop() {
                 println!("job {job} {flags}: {fault:?}");
                 self.inject(fault, job);
@@ -146,6 +151,15 @@ impl Soak {
             self.home.job(&format!("restore saved{job} --execute {upstream}"));
             assert_eq!(self.servers.keys().len(), DEAD + KEPT);
         }
+    }
+
+    fn note_parallelism(&mut self, job: usize) {
+        let state = std::fs::read(self.home.path(&format!("state/jobs/{job}/state.json"))).unwrap();
+        let state: serde_json::Value = serde_json::from_slice(&state).unwrap();
+        let parts = state["job"]["passes"]["list"][0]["parts"].as_array();
+        self.ranges = self.ranges.max(parts.map_or(0, Vec::len));
+        // One more connection keeps watch.
+        self.lanes = self.lanes.max(self.servers.most_job_connections().saturating_sub(1));
     }
 
     /// Resident kB and open descriptors.
@@ -175,6 +189,8 @@ impl Soak {
         eventually("descriptors to be closed", || self.footprint().1 <= before.1 + 4);
         let after = self.footprint();
         println!("{faults} faults; kB and descriptors went from {before:?} to {after:?}");
+        println!("up to {} ranges and {} lanes on a shard", self.ranges, self.lanes);
+        assert!(self.ranges >= 8 && self.lanes >= 4);
         assert!(after.0 < before.0 + 12_000);
     }
 }
@@ -182,7 +198,13 @@ impl Soak {
 fn soak(servers: Servers, kinds: &[Fault]) {
     let (home, listen) = (Home::new(), format!("127.0.0.1:{}", free_port()));
     servers.fill(&kept());
-    let serve = format!("serve --upstream {} --listen {listen}", servers.address());
+    // A round trip of several slices makes for many lanes. A cluster would name its nodes' own ports.
+    let round_trip = Duration::from_millis(40);
+    let upstream = match servers.is_cluster() {
+        true => servers.address(),
+        false => delayed(servers.address(), round_trip).unwrap(),
+    };
+    let serve = format!("serve --upstream {upstream} --listen {listen}");
     let (sidecar, random) = (start_sidecar(&home, &serve), Rng::with_seed(setting("SOAK_SEED", 1)));
     let is_over = std::sync::Arc::new(AtomicBool::new(false));
     let stop = is_over.clone();
@@ -193,7 +215,7 @@ fn soak(servers: Servers, kinds: &[Fault]) {
         }
         right
     });
-    let mut soak = Soak { sidecar, servers, home, serve, random };
+    let mut soak = Soak { sidecar, servers, home, serve, random, ranges: 0, lanes: 0 };
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| soak.run(kinds)));
     is_over.store(true, Relaxed);
     assert!(outcome.is_ok(), "the sidecar said: {}", soak.sidecar.log());

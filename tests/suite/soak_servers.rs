@@ -30,7 +30,7 @@ impl Servers {
         self.0.nodes[0].address()
     }
 
-    fn is_cluster(&self) -> bool {
+    pub fn is_cluster(&self) -> bool {
         self.0.nodes.len() > 1
     }
 
@@ -69,6 +69,12 @@ impl Servers {
         }
         all.sort();
         all
+    }
+
+    pub fn most_job_connections(&self) -> usize {
+        let count =
+            |node: &Server| node.call::<String>("CLIENT LIST").matches("slacktide-job").count();
+        self.0.nodes.iter().map(count).max().unwrap()
     }
 
     pub fn cut_connections(&self) {
