@@ -11,7 +11,7 @@ use crate::trial::{Trial, heading, median, print_ratio, timed};
 
 const NO_TTL: &str = "purge --prefix dead: --no-ttl --execute";
 
-fn half_with_ttl(rig: &Rig) -> Result<()> {
+pub fn half_with_ttl(rig: &Rig) -> Result<()> {
     for_each(
         &rig.server,
         MILLION,

@@ -40,12 +40,15 @@ fn start(rig: &Rig, way: Way, job: &Value) -> Result<Work> {
         Way::Api => timed(|| await_matches(rig, client.submit(&spec)?.id)),
         Way::Policy => {
             let next = client.reports()?.last().map_or(1, |last| last.id + 1);
-            let policies = json!({"policy": {next.to_string(): {"every": "1s", "job": job}}});
-            reload(rig, &toml::to_string(&policies)?)?;
+            let every = |time: &str| {
+                let policies = json!({"policy": {next.to_string(): {"every": time, "job": job}}});
+                reload(rig, &toml::to_string(&policies)?)
+            };
+            every("1s")?;
             let report = await_condition("the policy's job", || {
                 Ok(client.report(next, Duration::ZERO).ok())
             })?;
-            reload(rig, "")?;
+            every("1d")?;
             let mut work = timed(|| await_matches(rig, next))?;
             // It began a moment before it was seen.
             work.span.start -= Duration::from_secs_f64(report.seconds);

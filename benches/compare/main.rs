@@ -21,6 +21,7 @@ mod stand_ins;
 mod surge;
 mod trial;
 mod undo;
+mod versus;
 mod ways;
 mod wide;
 
@@ -31,6 +32,7 @@ type Benchmark = fn() -> Result<()>;
 
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("purge", purge::against_peers),
+    ("versus", versus::run),
     ("alone", purge::alone),
     ("huge", huge::run),
     ("counts", purge::fixed_counts),
