@@ -26,8 +26,12 @@ impl Pacer {
         Self { in_flight: 0, next_start: now, last_finish: now }
     }
 
+    pub(super) fn is_full(&self, allowance: &Allowance) -> bool {
+        self.in_flight >= allowance.depth
+    }
+
     pub(super) fn next_start(&self, allowance: &Allowance, now: Instant) -> Start {
-        if self.in_flight >= allowance.depth {
+        if self.is_full(allowance) {
             Start::AfterAReply
         } else if now < self.next_start {
             Start::At(self.next_start)

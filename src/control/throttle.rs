@@ -18,7 +18,6 @@ const BRAKE_POLL: Duration = Duration::from_micros(200);
 #[derive(Debug)]
 pub struct Throttle {
     state: Mutex<State>,
-    changed: Condvar,
     sensor: Arc<Sensor>,
 }
 
@@ -26,9 +25,8 @@ pub struct Throttle {
 struct State {
     allowance: Allowance,
     pacer: Pacer,
-    /// Tickets of the waiting lanes, first come first served.
-    queue: VecDeque<u64>,
-    tickets: u64,
+    /// The waiting lanes, first come first served. Only the first is ever woken.
+    queue: VecDeque<Arc<Condvar>>,
     demand: Demand,
     busy: Duration,
 }
@@ -40,17 +38,25 @@ pub struct Turn<'a> {
     started: Option<Instant>,
 }
 
+impl State {
+    /// Wakes the first lane, unless it must wait for a reply anyway.
+    fn wake_next(&self) {
+        if let Some(next) = self.queue.front().filter(|_| !self.pacer.is_full(&self.allowance)) {
+            next.notify_one();
+        }
+    }
+}
+
 impl Throttle {
     pub fn new(allowance: Allowance, sensor: Arc<Sensor>) -> Self {
         let state = State {
             allowance,
             pacer: Pacer::new(Instant::now()),
             queue: VecDeque::new(),
-            tickets: 0,
             demand: Demand::Quiet,
             busy: Duration::ZERO,
         };
-        Self { state: Mutex::new(state), changed: Condvar::new(), sensor }
+        Self { state: Mutex::new(state), sensor }
     }
 
     pub fn allowance(&self) -> Allowance {
@@ -58,8 +64,9 @@ impl Throttle {
     }
 
     pub fn allow(&self, allowance: Allowance) {
-        self.state.lock().allowance = allowance;
-        self.changed.notify_all();
+        let mut state = self.state.lock();
+        state.allowance = allowance;
+        state.wake_next();
     }
 
     /// Whether any slice ran since the last call.
@@ -77,16 +84,16 @@ impl Throttle {
     /// Waits until a slice that should take `expected` may start, or until `abandoned` says so.
     pub fn turn(&self, expected: Duration, abandoned: impl Fn() -> bool) -> Option<Turn<'_>> {
         let mut state = self.state.lock();
-        state.tickets += 1;
-        let ticket = state.tickets;
-        state.queue.push_back(ticket);
+        let ticket = Arc::new(Condvar::new());
+        state.queue.push_back(ticket.clone());
         let turn = loop {
             if abandoned() {
                 break None;
             }
             let now = Instant::now();
             let State { allowance, pacer, queue, demand, .. } = &mut *state;
-            let is_next = queue.front() == Some(&ticket) && allowance.hold.is_none();
+            let is_first = queue.front().is_some_and(|first| Arc::ptr_eq(first, &ticket));
+            let is_next = is_first && allowance.hold.is_none();
             let wake = match pacer.next_start(allowance, now) {
                 Start::At(start) if is_next => start.min(now + POLL),
                 Start::Now if is_next && self.must_brake(allowance.target, now) => now + BRAKE_POLL,
@@ -97,10 +104,10 @@ impl Throttle {
                 }
                 _ => now + POLL,
             };
-            self.changed.wait_until(&mut state, wake);
+            ticket.wait_until(&mut state, wake);
         };
-        state.queue.retain(|waiting| *waiting != ticket);
-        self.changed.notify_all();
+        state.queue.retain(|waiting| !Arc::ptr_eq(waiting, &ticket));
+        state.wake_next();
         turn
     }
 
@@ -124,8 +131,9 @@ impl Turn<'_> {
         let state = &mut *guard;
         let busy = state.pacer.finish(started, deferred, &state.allowance, Instant::now());
         state.busy += busy;
+        let next = state.queue.front().cloned();
         drop(guard);
-        if self.throttle.changed.notify_all() > 0 {
+        if next.is_some_and(|next| next.notify_one()) {
             // On a shared core, its slice should go out before this lane's reply is parsed.
             std::thread::yield_now();
         }
