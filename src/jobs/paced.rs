@@ -18,6 +18,8 @@ pub(super) const LARGEST_BATCH: usize = 3900;
 /// Bounds what one batch adds to a replica's buffer, and the stall when values suddenly grow.
 pub(super) const LARGEST_BATCH_BYTES: usize = 128 << 10;
 const SHOWN_AS_UNANSWERED: Duration = Duration::from_millis(500);
+/// At this interval syncs cost little, however slow the machine.
+const LONGEST_SYNC_WAIT: Duration = Duration::from_millis(4);
 /// About one round trip to a server nearby.
 const SHORTEST_WAIT: Duration = Duration::from_micros(100);
 
@@ -30,12 +32,15 @@ pub(super) struct Gauges {
     pub hold: Mutex<Option<Hold>>,
     pub count: AtomicUsize,
     pub batch: AtomicUsize,
+    pub lanes: AtomicUsize,
     /// Keys matched since this process took the job up.
     pub matched: AtomicU64,
     /// Why a lane waits, and when it last said so.
     lane_hold: Mutex<Option<(Hold, Instant)>>,
     /// The mean of about the last eight waits for the disk before a change.
     sync_time: Mutex<Duration>,
+    /// When the lanes that now wait will sync together.
+    sync_due: Mutex<Option<Instant>>,
     awaiting_since: Mutex<Option<Instant>>,
     /// When `--max-share` next allows a slice.
     share_due: Mutex<Option<Instant>>,
@@ -93,6 +98,19 @@ impl Pace {
     pub(super) async fn hold(&self, hold: Hold) -> Result<(), Interrupt> {
         *self.gauges.lane_hold.lock() = Some((hold, self.clock.now()));
         self.sleep(POLL).await
+    }
+
+    /// A sync costs as much CPU as several batches, so lanes wait for each other and share one.
+    /// Half of them are left to keep the server busy meanwhile.
+    pub(super) async fn await_shared_sync(&self, slice: Duration) -> Result<(), Interrupt> {
+        let now = self.clock.now();
+        let wait = (slice * (self.gauges.lanes.load(Relaxed) / 2) as u32).min(LONGEST_SYNC_WAIT);
+        let due = {
+            let mut due = self.gauges.sync_due.lock();
+            due.take_if(|due| *due <= now);
+            *due.get_or_insert(now + wait)
+        };
+        self.sleep(due - now).await
     }
 
     async fn await_share(&self) -> Result<(), Interrupt> {

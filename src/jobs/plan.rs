@@ -93,6 +93,11 @@ impl Spec {
 }
 
 impl Plan {
+    /// A log or a backup must know of a batch even after a power cut.
+    pub fn syncs_each_batch(&self) -> bool {
+        self.makes_changes && (self.log.is_some() || self.backup.is_some())
+    }
+
     pub(super) fn new(spec: &Spec) -> Result<Self, InvalidRequest> {
         spec.select.check().map_err(InvalidRequest)?;
         check_belonging(spec)?;

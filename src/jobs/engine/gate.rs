@@ -157,10 +157,7 @@ impl Gate {
 
         let mut batch = admit(&self.job, &items, &connection.pace).await?;
         let unpaid = items.split_off(batch.size);
-        let admitted_at = connection.pace.clock.now();
-        let durable = self.job.recorder.make_durable(&mut batch, &items);
-        connection.pace.gauges.note_sync(connection.pace.clock.now() - admitted_at);
-        let answers = match durable {
+        let answers = match make_durable(&self.job, &mut batch, &items, connection).await {
             Ok(()) => self.send(&mut items, &clearance, round.overlaps, connection).await,
             Err(interrupt) => Answers::all(Outcome::Again, items.len(), Some(interrupt)),
         };
@@ -276,6 +273,24 @@ async fn admit(job: &Job, items: &[Item], pace: &Pace) -> Result<Batch, Interrup
             Admission::LogIsBehind => pace.hold(Hold::LogBehind).await?,
         }
     }
+}
+
+async fn make_durable(
+    job: &Job,
+    batch: &mut Batch,
+    items: &[Item],
+    connection: &mut PacedConnection,
+) -> Result<(), Interrupt> {
+    if !job.plan.syncs_each_batch() {
+        return Ok(());
+    }
+    job.recorder.back_up(batch, items)?;
+    let pace = &connection.pace;
+    pace.await_shared_sync(connection.budget.allowance().slice).await?;
+    let began = pace.clock.now();
+    job.recorder.make_durable()?;
+    pace.gauges.note_sync(pace.clock.now() - began);
+    Ok(())
 }
 
 fn settlement(outcome: &Outcome) -> Settlement {

@@ -30,7 +30,7 @@ const RECHECK_EVERY: Duration = Duration::from_millis(500);
 /// Fills a round trip of 20 ms with slices for a 1 ms target.
 const MOST_LANES: usize = 32;
 /// With each sync shared among them, these keep a server busy through the syncs of a local disk.
-const FEWEST_SYNCING_LANES: usize = 3;
+const FEWEST_SYNCING_LANES: usize = 12;
 
 pub(super) struct Shard<'a> {
     sweep: &'a Arc<Sweep>,
@@ -255,9 +255,8 @@ impl<'a> Shard<'a> {
 
     /// A spare lane has its slice ready while another parses its reply, or waits for the disk.
     fn wanted_lanes(&self, lanes: &Lanes) -> usize {
-        let plan = &self.sweep.plan;
         let depth = lanes.replica.as_ref().unwrap_or(&lanes.primary).allowance().depth;
-        let syncs = plan.makes_changes && (plan.log.is_some() || plan.backup.is_some());
+        let syncs = self.sweep.plan.syncs_each_batch();
         let spare = if syncs { FEWEST_SYNCING_LANES + self.slices_per_sync(lanes) } else { 1 };
         (depth + spare).min(MOST_LANES)
     }
@@ -283,6 +282,7 @@ impl<'a> Shard<'a> {
                 let lanes = lanes.clone();
                 tasks.spawn((), async move { Lane::open(lanes).await?.run().await });
             }
+            self.pace.gauges.lanes.store(tasks.running(), Relaxed);
             if tasks.running() == 0 {
                 return outcome;
             }

@@ -189,12 +189,19 @@ impl Recorder {
         Ok(Admission::Admitted(Batch { id, size, copies: None }))
     }
 
-    /// Puts on disk all that must be there, even after a power cut, before `items` are changed.
-    pub fn make_durable(&self, batch: &mut Batch, items: &[Item]) -> Result<(), Interrupt> {
+    /// Writes the copies of `items` to the backup, if there is one.
+    pub fn back_up(&self, batch: &mut Batch, items: &[Item]) -> Result<(), Interrupt> {
         if let Some(backup) = &*self.backup.read() {
             let records =
                 items.iter().filter_map(|item| Some((&item.key[..], item.dump.as_deref()?)));
             batch.copies = Some(backup.append(records).map_err(backup_failure)?);
+        }
+        Ok(())
+    }
+
+    /// Puts on disk all that must be there, even after a power cut, before a batch is sent.
+    pub fn make_durable(&self) -> Result<(), Interrupt> {
+        if let Some(backup) = &*self.backup.read() {
             backup.sync().map_err(backup_failure)?;
         }
         let files = self.open_files()?;
