@@ -6,7 +6,7 @@
 --
 -- `letters` gets one letter a key: t taken, m missing, or A, B and so on for the condition that
 -- ruled it out.
-local try, type = redis.pcall, type
+local try, type, KEYS = redis.pcall, type, KEYS
 local option, conditions, first_per_key = {}, {}, nil
 for place = 1, #ARGV, 2 do
   local name = ARGV[place]
@@ -58,10 +58,7 @@ end
 
 -- A number, false for a key that is missing, or an error with its command.
 local function read(fact, detail, key)
-  if fact == 'ttl' then
-    local ttl = try('PTTL', key)
-    return ttl ~= -2 and ttl, 'PTTL'
-  elseif fact == 'type' then
+  if fact == 'type' then
     local found = try('TYPE', key)
     if found.err then return found, 'TYPE' end
     return found.ok ~= 'none' and (found.ok == detail and 1 or 0)
@@ -78,31 +75,35 @@ local function read(fact, detail, key)
   return reading, command
 end
 
-local letters = {}
+-- A copy of KEYS has its full size at once, where a table that grows is copied again and again.
+local letters = {unpack(KEYS)}
 for index = 1, #KEYS do letters[index] = 't' end
 
 -- One INFO costs about as much as TYPE of this many keys.
 local KEYS_PER_INFO = 8
 -- Conditions that follow each other on one fact share its readings.
-local readings, last_fact
+local readings, last_fact, is_moot = {unpack(KEYS)}, nil, false
 for number, condition in ipairs(conditions) do
   local fact, detail, low, high = string.match(condition, '^(%a+)%((.*)%) (%d+) (%d+)$')
   low, high = tonumber(low), tonumber(high)
   local is_read = fact == last_fact
   if not is_read then
-    local is_moot = fact == 'fields' and #KEYS >= KEYS_PER_INFO and has_no_field_ttls()
-    readings, last_fact = not is_moot and {}, fact
+    last_fact, is_moot = fact, fact == 'fields' and #KEYS >= KEYS_PER_INFO and has_no_field_ttls()
   end
   local letter = string.char(string.byte('A') + number - 1)
-  for index = 1, readings and #KEYS or 0 do
+  for index = 1, is_moot and 0 or #KEYS do
     if letters[index] == 't' then
       local reading, command
       if is_read then
         reading = readings[index]
+      elseif fact == 'ttl' then
+        -- The most common fact is read without the cost of a function call.
+        reading, command = try('PTTL', KEYS[index]), 'PTTL'
+        reading = reading ~= -2 and reading
       else
         reading, command = read(fact, detail, KEYS[index])
-        readings[index] = reading
       end
+      readings[index] = reading
       if not reading then
         letters[index] = 'm'
       elseif type(reading) == 'table' then

@@ -5,7 +5,8 @@ local PLAIN = string.byte('p')
 
 local function compare(key, index)
   local place = first_per_key + 2 * (index - 1)
-  local kind_and_expiry, found = ARGV[place], nil
+  local kind_and_expiry = ARGV[place]
+  local found
   if string.byte(kind_and_expiry) == PLAIN then
     values = values or try('MGET', unpack(KEYS))
     if values.err then return nil, failure(values, 'MGET') end
