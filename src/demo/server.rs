@@ -45,7 +45,7 @@ impl Server {
             std::fs::write(folder.path().join("server.conf"), config)?;
             match launch(folder.path(), arguments) {
                 Ok(process) => return Ok(Self { process, port, folder }),
-                Err(error) if error.to_string().contains("already in use") => {}
+                Err(error) if error.is::<PortTaken>() => {}
                 Err(error) => return Err(error),
             }
         }
@@ -84,6 +84,10 @@ impl Server {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the server did not start, because its port is in use")]
+struct PortTaken;
+
 fn program() -> Result<OsString> {
     let runs = |name: &&str| Command::new(name).arg("--version").output().is_ok();
     let found = || ["redis-server", "valkey-server"].into_iter().find(runs).map(OsString::from);
@@ -102,6 +106,9 @@ fn launch(folder: &Path, arguments: &[&str]) -> Result<Process> {
     await_condition("the server to start", || {
         let has_exited = process.0.try_wait()?.is_some();
         let said = std::fs::read_to_string(&log)?;
+        if has_exited && said.contains("already in use") {
+            bail!(PortTaken);
+        }
         if has_exited {
             bail!("the server did not start: {said}");
         }
