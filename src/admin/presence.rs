@@ -9,7 +9,6 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::disk::files;
-use crate::keys::Glob;
 use crate::upstream::{Address, Endpoint};
 
 const LOCK: &str = "sidecar.lock";
@@ -23,8 +22,6 @@ pub struct Presence {
     pub listen: Endpoint,
     pub admin: Endpoint,
     pub upstream: Address,
-    /// Also binds jobs that go to the same server past the sidecar.
-    pub protect: Vec<Glob>,
 }
 
 impl Presence {

@@ -18,6 +18,7 @@ use crate::config::{Config, Flags, LogFormat};
 use crate::control::Target;
 use crate::disk::SystemDisk;
 use crate::jobs::{Manager, Process, Store, publish_protection};
+use crate::keys::Glob;
 use crate::policy::{Policies, Scheduler};
 use crate::proxy::{Listeners, Proxy, ProxySettings};
 use crate::upstream::{Access, Deployment, Dialer, Endpoint, server_config};
@@ -71,6 +72,7 @@ pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Resu
     let api = Api::new(token, admin.clone(), sidecar.proxy.clone(), sidecar.manager.clone())?;
     let close_admin = start_admin(admin_socket.into(), api)?;
     listeners.close_unclaimed();
+    sidecar.publish_protection(&sidecar.config.rules.protect);
     sidecar.announce();
     match handover::listen(&sidecar.config.state_dir) {
         Ok(listener) => {
@@ -193,28 +195,30 @@ impl Sidecar {
             config.rules.clone(),
         );
         let admin = admin.reachable();
-        let (pid, listen, protect) =
-            (std::process::id(), proxy.address().clone(), config.rules.protect.clone());
+        let (pid, listen) = (std::process::id(), proxy.address().clone());
         let policies = Arc::new(Mutex::new(config.policies.clone()));
         Ok(Self {
             flags,
             config,
-            presence: Presence { pid, listen, admin, upstream, protect },
+            presence: Presence { pid, listen, admin, upstream },
             proxy,
             manager,
             policies,
         })
     }
 
-    /// A full disk costs commands their way in, but does not keep clients from theirs.
-    fn announce(&self) {
+    fn publish_protection(&self, protect: &[Glob]) {
         let state_dir = &self.config.state_dir;
-        if let Err(error) = publish_protection(&SystemDisk, state_dir, &self.presence.protect) {
+        if let Err(error) = publish_protection(&SystemDisk, state_dir, protect) {
             warn!(
                 "`protect` will not bind jobs with --upstream: cannot write to {}: {error}",
                 state_dir.display()
             );
         }
+    }
+
+    /// A full disk costs commands their way in, but does not keep clients from theirs.
+    fn announce(&self) {
         if let Err(error) = self.presence.announce(&self.config.state_dir) {
             warn!(
                 "commands will not find this sidecar: cannot write to {}: {error}",
@@ -237,7 +241,7 @@ impl Sidecar {
             );
         }
         self.manager.deployment().tune(new.tuning(Target::Auto));
-        self.presence.protect = new.rules.protect.clone();
+        self.publish_protection(&new.rules.protect);
         self.manager.set_rules(new.rules);
         self.announce();
         *self.policies.lock() = new.policies;

@@ -19,6 +19,8 @@ const NOTICE: &str = "sidecar.json";
 struct Protection {
     #[serde(default)]
     version: u32,
+    /// A later sidecar's notice has none.
+    #[serde(default)]
     protect: Vec<Glob>,
 }
 
