@@ -73,6 +73,12 @@ impl Info {
             && self.text("master_replid") == primary.text("master_replid")
     }
 
+    /// The major and the minor number.
+    pub fn version(&self, field: &str) -> Option<(u32, u32)> {
+        let mut numbers = self.text(field)?.split('.').map(|number| number.parse().ok());
+        Some((numbers.next()??, numbers.next()??))
+    }
+
     /// By `INFO keyspace`, on servers that count them.
     pub fn hashes_with_field_ttls(&self, db: u32) -> Option<u64> {
         let fields = self.db(db)?;

@@ -94,7 +94,7 @@ fn what_an_lfu_policy_has_left_is_not_taken_for_idle_time() {
     server.fill("hot:", 100).unwrap();
     server.run("CONFIG SET maxmemory-policy allkeys-lru");
     server.run("CONFIG RESETSTAT");
-    purge(&home, &server, OVER_2S).exits(1).says("switch away from an LFU policy");
+    purge(&home, &server, OVER_2S).exits(1).says("away from an LFU");
     assert_eq!(server.size(), 100);
 }
 
@@ -124,7 +124,7 @@ fn the_replicas_of_a_cluster_are_asked_too() {
 }
 
 #[test]
-fn a_replica_that_is_away_is_missed_until_its_reads_cannot_matter() {
+fn a_replica_that_is_away_is_missed() {
     let (primary, home) = (server(""), Home::new());
     let _staying = replica_of(&primary, "");
     let mut leaving = replica_of(&primary, "");
@@ -135,8 +135,10 @@ fn a_replica_that_is_away_is_missed_until_its_reads_cannot_matter() {
     eventually("it to be missed", || primary.info("replication").is("connected_slaves", "1"));
     purge(&home, &primary, OVER_2S).exits(1).says("has left").says("can run from this state");
     assert_eq!(primary.size(), 1);
-    eventually("the refusal to end", || purge(&home, &primary, OVER_2S).status == 0);
-    assert_eq!(primary.size(), 0);
+    primary.run("SET clock v");
+    await_idle(&primary, "clock");
+    purge(&home, &primary, OVER_2S).exits(1).says("has left");
+    assert_eq!(primary.size(), 2);
 }
 
 #[test]
@@ -151,4 +153,17 @@ fn a_failover_that_info_has_forgotten_is_still_seen() {
     new.run("CONFIG RESETSTAT");
     purge(&home, &new, OVER_2S).exits(1).says("failover");
     assert_eq!(new.size(), 1);
+}
+
+#[test]
+fn a_failover_is_outlived() {
+    let (old, home) = (server(""), Home::new());
+    let new = replica_of(&old, "");
+    old.run("SET cold v");
+    await_in_sync(&old, &new);
+    await_idle(&new, "cold");
+    new.run("REPLICAOF NO ONE");
+    let _follower = replica_of(&new, "");
+    purge(&home, &new, OVER_2S).exits(1);
+    eventually("the key to go", || purge(&home, &new, OVER_2S).status == 0 && new.size() == 0);
 }

@@ -15,6 +15,9 @@ const CLOCK_WRAP: i64 = 1 << 24;
 const LFU_TICKS_PER_MINUTE: i64 = 1 << 8;
 /// Idle time, uptime and the time of day are read from clocks that tick apart.
 const CLOCK_SLACK: i64 = 5;
+/// A replica that has lost its link may go on serving reads. After a day it counts as retired.
+const RETIRED_AFTER: u64 = 24 * 60 * 60;
+const FIRST_WITH_LRM: (u32, u32) = (8, 6);
 const FORK_TIMES: [&str; 4] = [
     "rdb_current_bgsave_time_sec",
     "rdb_last_bgsave_time_sec",
@@ -25,12 +28,19 @@ const FORK_TIMES: [&str; 4] = [
 /// Why idle times could make a key that is in use look idle. Times are in seconds.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Distrust {
-    #[error("{0} does not give INFO, so its eviction policy and its replicas are unknown")]
+    #[error("{0} does not give its eviction policy and its uptime in INFO")]
     NoInfo(Endpoint),
     #[error("under the LFU policy of {0} the server keeps no idle times")]
     Lfu(Endpoint),
     #[error("under the LRM policy of {0}, reads do not reset a key's idle time")]
     Lrm(Endpoint),
+    #[error(
+        "{0} may have been switched away from an LFU or LRM policy, under which reads do not reset \
+         idle times. The server does not say when. If nobody uses CONFIG SET on it, this job can \
+         run from this state directory in {wait}",
+        wait = time(*.1)
+    )]
+    MaybeLrm(Endpoint, u64),
     #[error("{0} has been up for only {up}, and did not see reads before that", up = time(*.1))]
     Restarted(Endpoint, u64),
     #[error(
@@ -122,19 +132,21 @@ impl IdleJudge {
         if !info.is("role", "master") {
             return Err(Distrust::NoPrimary(endpoint.clone()));
         }
-        let to_wait = self.threshold.saturating_sub(history.same_replication_for(info));
-        if to_wait == 0 {
-            return Ok(clock);
-        }
+        let unchanged_for = history.same_replication_for(info);
+        let to_wait = self.threshold.saturating_sub(unchanged_for);
+        let to_retire = self.threshold.max(RETIRED_AFTER).saturating_sub(unchanged_for);
+        let may_miss_a_replica = to_retire > 0 && !has_kept_every_replica(info);
         // A promotion closes the connections of replicas, so an old one dates the last failover.
-        if !has_always_been_primary(info) && link_ages.iter().all(|age| *age < self.threshold) {
+        let is_dated = to_wait == 0 || link_ages.iter().any(|age| *age >= self.threshold);
+        if !is_dated && !has_always_been_primary(info) {
+            let to_wait = if may_miss_a_replica { to_retire } else { to_wait };
             return Err(Distrust::Failover(endpoint.clone(), to_wait));
         }
-        if !has_kept_every_replica(info) {
-            return Err(Distrust::ReplicaLeft(endpoint.clone(), to_wait));
+        if may_miss_a_replica {
+            return Err(Distrust::ReplicaLeft(endpoint.clone(), to_retire));
         }
         match link_ages.iter().min() {
-            Some(age) if *age < self.threshold => {
+            Some(age) if *age < self.threshold && to_wait > 0 => {
                 Err(Distrust::ReplicaJoined(endpoint.clone(), *age))
             }
             _ => Ok(clock),
@@ -171,8 +183,13 @@ impl IdleJudge {
         if (longest_fork.unwrap_or(0) + u64::from(info.is_forked())) * 10 > self.threshold {
             return Err(Distrust::LongFork(endpoint.clone()));
         }
-        let may_have_switched = (may_have_been_reset(info) || has(info, "cmdstat_config|set"))
-            && history.same_configuration_for(info) < self.threshold;
+        let to_wait = self.threshold.saturating_sub(history.same_configuration_for(info));
+        let may_have_switched =
+            to_wait > 0 && (may_have_been_reset(info) || has(info, "cmdstat_config|set"));
+        // Unlike LFU, LRM leaves nothing in a key by which it could be told.
+        if may_have_switched && info.version("redis_version") >= Some(FIRST_WITH_LRM) {
+            return Err(Distrust::MaybeLrm(endpoint.clone(), to_wait));
+        }
         let lfu_data = if may_have_switched {
             LfuData::Anywhere
         } else if info.is("rdb_last_load_keys_loaded", "0") && info.is("role", "master") {
@@ -247,7 +264,7 @@ impl IdleClock {
         let width = (end_minute - first_minute) * LFU_TICKS_PER_MINUTE + 2 * CLOCK_SLACK;
         let start = shortest.rem_euclid(CLOCK_WRAP);
         let end = start + width.min(CLOCK_WRAP);
-        let ranges = [start.max(least)..=end, least..=end - CLOCK_WRAP];
+        let ranges = [start.max(least)..=end.min(CLOCK_WRAP), least..=end - CLOCK_WRAP];
         ranges.into_iter().filter(|range| !range.is_empty()).collect()
     }
 }
@@ -281,6 +298,7 @@ mod tests {
         for (overrides, link_ages, cause) in [
             ("maxmemory_policy:allkeys-lrm", &[][..], "LRM"),
             ("maxmemory_policy:volatile-lfu", &[], "LFU"),
+            ("redis_version:8.6.0\ncmdstat_config|set:calls=1", &[], "LRM"),
             ("uptime_in_seconds:59", &[], "been up for only"),
             ("rdb_last_bgsave_time_sec:7", &[], "fork"),
             ("role:slave", &[], "is a replica"),
@@ -315,7 +333,7 @@ mod tests {
 
     #[test]
     fn what_cannot_be_dated_is_outlived_while_nothing_changes() {
-        let past = "total_net_repl_input_bytes:5\nsync_full:3\ncmdstat_config|set:calls=2";
+        let past = "total_net_repl_input_bytes:5\ncmdstat_config|set:calls=2";
         let noted = witness(past, History::default()).history;
         let later = |more: &str| judge(&witness(&format!("{more}\n{past}"), noted.clone()), &[]);
         assert!(later("uptime_in_seconds:1059").unwrap_err().contains("in 1.0 s"));
@@ -324,6 +342,17 @@ mod tests {
         assert_eq!(reconfigured, Ok(LfuData::Anywhere));
         assert!(later("uptime_in_seconds:1060\nsync_full:4").is_err());
         assert!(later("uptime_in_seconds:1060\nrun_id:b").is_err());
+    }
+
+    #[test]
+    fn a_replica_that_is_away_is_missed_for_a_day_at_least() {
+        let noted = witness("sync_full:1", History::default()).history;
+        let after = |seconds: u64| {
+            let info = format!("uptime_in_seconds:{}\nsync_full:1", 1000 + seconds);
+            judge(&witness(&info, noted.clone()), &[])
+        };
+        assert!(after(RETIRED_AFTER - 1).unwrap_err().contains("has left"));
+        assert!(after(RETIRED_AFTER).is_ok());
     }
 
     proptest! {

@@ -71,13 +71,8 @@ impl Layout {
         if !server.is_cluster_node() {
             return Some(Self::Hashed);
         }
-        let version = |field| {
-            let mut numbers =
-                server.text(field)?.split('.').map(|number| number.parse::<u32>().ok());
-            Some((numbers.next()??, numbers.next()??))
-        };
-        let by_slot =
-            version("valkey_version") >= Some((8, 0)) || version("redis_version")? >= (7, 4);
+        let by_slot = server.version("valkey_version") >= Some((8, 0))
+            || server.version("redis_version")? >= (7, 4);
         Some(if by_slot { Self::BySlot } else { Self::Hashed })
     }
 }
