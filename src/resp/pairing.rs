@@ -286,6 +286,8 @@ impl Pairing {
                 let at_multi = self.transaction.take();
                 if let Some(db) = at_multi.filter(|db| *db != self.db) {
                     self.db_before = (self.asked, db);
+                    // WATCH can abort it with no error, and its SELECT alone can fail.
+                    self.db = Db::Any;
                 }
             }
             Effect::DropsTransaction => {
@@ -425,7 +427,6 @@ mod tests {
             ("SELECT 3\n", "+OK\r\n", 3),
             ("SELECT 99\n", "-ERR\r\n", 3),
             ("MULTI\nSELECT 4\nDISCARD\n", "+OK\r\n+QUEUED\r\n+OK\r\n", 3),
-            ("MULTI\nSELECT 5\nEXEC\n", "+OK\r\n+QUEUED\r\n*1\r\n+OK\r\n", 5),
             ("RESET\n", "+RESET\r\n", 0),
         ] {
             for (requests, replies) in [(requests, replies), ("GET a\n", ":1\r\n")] {
@@ -460,6 +461,7 @@ mod tests {
             (&["> CLIENT REPLY OFF\nSELECT 0\n"], Db::Known(0)),
             (&["> CLIENT REPLY OFF\nSELECT 2\n"], Db::Any),
             (&["> SELECT 2\nSUBSCRIBE c\n"], Db::Any),
+            (&["> MULTI\nSELECT 5\nEXEC\n", "< +OK\r\n+QUEUED\r\n*-1\r\n"], Db::Any),
             (&["> SELECT 98\nSELECT 99\n", "< -ERR\r\n-ERR\r\n"], Db::Any),
         ] {
             let (_, seen) = after(&[steps, &["> GET a\n"]].concat());

@@ -52,12 +52,17 @@ impl Entry {
 
     /// Of any slacktide process, for its own commands. Those that it relays have no such name.
     pub(super) fn is_slacktide(&self) -> bool {
-        self.name.starts_with("slacktide-")
+        let words: Vec<&str> = self.name.split('-').collect();
+        matches!(
+            words[..],
+            ["slacktide", "job" | "probe" | "topology"] | ["slacktide", "census", _]
+        )
     }
 
     pub(super) fn is_replication_or_sentinel(&self) -> bool {
-        let is_sentinel = self.name.starts_with("sentinel-")
-            && (self.name.ends_with("-cmd") || self.name.ends_with("-pubsub"));
+        let is_id = |id: &str| id.len() == 8 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let words: Vec<&str> = self.name.split('-').collect();
+        let is_sentinel = matches!(words[..], ["sentinel", id, "cmd" | "pubsub"] if is_id(id));
         is_sentinel || self.flags.contains(['S', 'M'])
     }
 

@@ -21,6 +21,8 @@ const LONGEST_SEARCH: usize = 32 << 10;
 /// On a busy proxy, some request is always half read when a watch begins. One that ends this soon
 /// is no different from one that ended just before.
 const STRADDLING_GRACE: Duration = Duration::from_millis(250);
+/// These can write a key in another db than their connection's.
+const CROSS_DB_COMMANDS: [&[u8]; 2] = [b"move", b"copy"];
 
 struct Watched {
     watch: Arc<Watch>,
@@ -114,6 +116,9 @@ impl Observer {
             }
         }
         let is_cut_short = self.bytes.len() == MOST_BYTES || count == MOST_ARGUMENTS;
+        let crosses_dbs =
+            CROSS_DB_COMMANDS.iter().any(|name| argument(0).eq_ignore_ascii_case(name));
+        let db = if crosses_dbs { Db::Any } else { db };
         for watched in self.watched.iter().filter(|it| db.may_be(it.watch.db)) {
             if let Some(place) = watched.place {
                 watched.look_for_keys(place, count, argument, &self.client);

@@ -413,3 +413,14 @@ fn accept_unseen_accepts_unseen_clients_but_no_use() {
     assert_eq!(seen["unseen"][0]["reason"], "active");
     assert_eq!(stack.server.size(), 100);
 }
+
+#[test]
+fn a_key_that_comes_from_another_db_is_a_use() {
+    let stack = Stack::filled(10);
+    let mut client = connected(&stack.proxy(), "SELECT 3");
+    stack.job("purge --prefix dead: --execute --max-rate 1 --detach");
+    stack.await_job(1, "the watch", |job| job["live_use"].is_object());
+    client.send("GET dead:1\nMOVE dead:1 0\nCOPY a dead:2 DB 0\nECHO end\n").until("end\r\n");
+    let job = stack.await_job(1, "the requests", |job| job["live_use"]["requests"] == 4);
+    assert_eq!(job["live_use"]["uses"], 2);
+}

@@ -55,6 +55,16 @@ fn reasons(coverage: &Coverage) -> Vec<UnseenReason> {
 }
 
 #[test]
+fn a_name_that_only_resembles_a_sentinels_or_slacktides_hides_no_client() {
+    let lines = [
+        line(1, OTHER_HOST, "name=slacktide-app flags=b"),
+        line(2, OTHER_HOST, "name=sentinel-app-cmd flags=b"),
+    ];
+    let list = listing(&lines, &[]);
+    assert_eq!(judged(&[&list, &list]).unseen.len(), 2);
+}
+
+#[test]
 fn links_sentinels_and_slacktide_are_not_clients() {
     let lines = [
         line(1, OWN_HOST, "name=slacktide-probe"),
