@@ -18,6 +18,10 @@ const KEY_OVERHEAD: u64 = 100;
 /// its bytes in a hash table.
 const MOST_EXPANSION: u64 = 100;
 
+/// A server with other settings may unpack a listpack or an intset. An element of two bytes then takes
+/// up to about a hundred.
+const MOST_UNPACKING: u64 = 50;
+
 /// All that is needed to bring a key back.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Dump {
@@ -70,11 +74,17 @@ impl Dump {
     pub fn most_memory(&self, key: &[u8]) -> u64 {
         // The allocator rounds sizes up by a quarter at most.
         let value = match (self.memory, self.plain()) {
+            (Some(memory), _) if self.is_packed() => memory * MOST_UNPACKING,
             (Some(memory), _) => memory * 5 / 4,
             (None, Some(value)) => value.len() as u64 * 5 / 4,
             (None, None) => self.payload.len() as u64 * MOST_EXPANSION,
         };
         KEY_OVERHEAD + key.len() as u64 * 5 / 4 + value
+    }
+
+    /// A hash, set or sorted set that was one packed block of memory.
+    fn is_packed(&self) -> bool {
+        matches!(self.payload.first(), Some(9 | 11..=13 | 16 | 17 | 20 | 23 | 25))
     }
 
     /// By the RDB number of its type and encoding, with which a payload starts.

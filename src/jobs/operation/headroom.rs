@@ -12,6 +12,8 @@ const FRESH_FOR: Duration = Duration::from_millis(100);
 /// This part of `maxmemory` is left for those writes, and at least enough for our own buffers.
 const MARGIN_DIVISOR: u64 = 50;
 const SMALLEST_MARGIN: u64 = 1 << 20;
+/// As many as a sidecar runs at once.
+const MOST_RESTORES: u64 = 32;
 
 /// What `INFO memory` says about eviction.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -64,9 +66,9 @@ impl Headroom {
         self.0.lock().finished
     }
 
-    /// Only half of what is free is given out, so that another job can have the other half.
+    /// Only a part of what is free is given out, since other restores may count on it too.
     pub(super) fn observe(&self, finished: u64, free: u64, at_least: u64, now: Instant) {
-        let share = (free / 2).max(at_least.min(free));
+        let share = (free / MOST_RESTORES).max(at_least.min(free));
         self.0.lock().ceiling = Some((finished.saturating_add(share), now));
     }
 

@@ -26,10 +26,7 @@ use crate::keys::write_line;
 use history::History;
 use process::Process;
 use scenario::{BACKUP, LIST, Mishap, Scenario};
-use world::{SharedWorld, World};
-
-/// What `maxmemory` must be for a restore to have any room.
-const RESTORE_MARGIN: u64 = 1 << 20;
+use world::{APP_MARGIN, SharedWorld, World};
 
 /// Names the history in which a check has failed.
 struct Culprit(String);
@@ -102,7 +99,7 @@ async fn restore(shared: &SharedWorld, scenario: &Scenario, entries: &[Entry], c
         let deployment = &mut world.deployment;
         deployment.secure_writes();
         if world.random.u8(..4) == 0 && !deployment.is_cluster {
-            deployment.maxmemory = Some(deployment.shards[0].used_memory() + RESTORE_MARGIN + 2000);
+            deployment.maxmemory = Some(deployment.shards[0].used_memory() + APP_MARGIN + 2000);
         }
         let keys = deployment.shards.iter().flat_map(|shard| shard.table.iter());
         let before: BTreeMap<_, _> =

@@ -14,6 +14,9 @@ use super::storage::Storage;
 use crate::keys::{Glob, Key};
 use crate::upstream::Reply;
 
+/// The application may take this much of `maxmemory` at any time.
+pub const APP_MARGIN: u64 = 1 << 20;
+
 pub type SharedWorld = Arc<Mutex<World>>;
 
 pub struct World {
@@ -117,7 +120,7 @@ impl World {
                     self.violations.push(format!("a protected key was changed: {change:?}"));
                 }
                 let used = || self.deployment.shards[node.shard].used_memory();
-                if self.deployment.maxmemory.is_some_and(|most| used() > most) {
+                if self.deployment.maxmemory.is_some_and(|most| used() + APP_MARGIN > most) {
                     self.violations.push(format!("the server had to evict for {change:?}"));
                 }
                 self.changes.push(change);
