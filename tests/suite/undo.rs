@@ -287,3 +287,43 @@ fn a_keys_latest_record_decides_and_an_unknown_type_is_not_passed_over() {
         .says("strange: its type cannot be told");
     assert_eq!(stack.server.keys(), ["timed"]);
 }
+
+#[test]
+fn keys_that_the_login_could_delete_but_not_restore_are_left() {
+    let stack = Stack::filled(10);
+    let selector = redis::cmd("ACL")
+        .arg(&["SETUSER", "default", "-restore", "(+restore ~other:*)"])
+        .exec(&mut stack.server.connect().unwrap());
+    if selector.is_err() {
+        // Redis 6.2 has no selectors, and there a login's keys are the same for every command.
+        stack.server.run("ACL SETUSER default resetkeys ~dead:*");
+        assert_eq!(stack.job(PURGE)["changed"], 10);
+        return;
+    }
+    for purge in [&PURGE.replace("--execute", ""), PURGE] {
+        stack.run(purge).exits(1).says("could not be restored");
+    }
+    assert_eq!(stack.server.size(), 110);
+    stack.server.run("ACL SETUSER default clearselectors +restore resetkeys ~dead:*");
+    assert_eq!(stack.job(&format!("{PURGE}2"))["changed"], 10);
+}
+
+#[test]
+fn restores_together_of_sets_that_now_take_more_memory_make_nothing_evict() {
+    let stack = Stack::over(server("maxmemory-policy allkeys-lru"), "");
+    for prefix in ["a", "b", "c", "d"] {
+        let add = format!("for n = 1, 500 do redis.call('SADD', '{prefix}:' .. i, n) end");
+        stack.server.for_each(200, &add);
+        stack.job(&format!("purge --prefix {prefix}: --execute --backup {prefix}"));
+    }
+    let used: u64 = stack.server.info("memory").number("used_memory").unwrap();
+    stack.server.run("CONFIG SET set-max-intset-entries 16");
+    stack.server.run(&format!("CONFIG SET maxmemory {}", used + 3_000_000));
+    for file in ["a", "b", "c", "d"] {
+        stack.job(&format!("restore {file} --execute --detach"));
+    }
+    for id in 5..=8 {
+        stack.await_hold(id, "memory_full");
+    }
+    assert!(stack.server.size() > 0 && stack.server.info("stats").is("evicted_keys", "0"));
+}

@@ -16,7 +16,7 @@ use crate::jobs::condition::exact_samples;
 use crate::jobs::interrupt::{Failure, Interrupt};
 use crate::jobs::paced::{PacedConnection, Slice};
 use crate::jobs::plan::Plan;
-use crate::jobs::round::{Item, Outcome};
+use crate::jobs::round::{Item, Outcome, Round};
 use crate::upstream::{Fault, Reply};
 
 const EXPIRY: &str = include_str!("expiry.lua");
@@ -28,6 +28,8 @@ const RESTLESS: &str = "it changes faster than it can be backed up";
 
 pub(super) struct CopyThenUnlink {
     largest_copy: u64,
+    /// The login may restore only some keys.
+    has_key_patterns: bool,
     copy: Script,
     compare: Script,
     sizer: Sizer,
@@ -43,7 +45,7 @@ impl CopyThenUnlink {
         site: &Site,
         connection: &mut PacedConnection,
     ) -> Result<Self, Interrupt> {
-        check_restorable(connection).await?;
+        let has_key_patterns = check_restorable(connection).await?;
         let mut at_delete = site.conditions.clone();
         if !leave_untouched(connection).await? && plan.select.idle_over.is_some() {
             if !plan.select.trust_idle {
@@ -57,12 +59,47 @@ impl CopyThenUnlink {
         let compare = [EXPIRY, include_str!("compare.lua"), unlink::SCRIPT].concat();
         Ok(Self {
             largest_copy,
+            has_key_patterns,
             copy: Script::new(&copy, site, site.conditions.clone()),
             compare: Script::new(&compare, site, at_delete),
             sizer: Sizer::up_to(LARGEST_BATCH),
             most_useful: usize::MAX,
             slice: Slice::default(),
         })
+    }
+
+    /// Refuses the keys that the login could not restore. Each question counts as an error on the
+    /// server, so the first key speaks for the others unless it is refused.
+    async fn refuse_unrestorable(
+        &self,
+        items: &[Item],
+        outcomes: &mut [Outcome],
+        connection: &mut PacedConnection,
+    ) -> Result<(), Interrupt> {
+        if !self.has_key_patterns {
+            return Ok(());
+        }
+        // A syntax error comes after the ACL's verdict, and before the key is touched.
+        let ask = |slice: &mut Slice, item: &Item| {
+            slice.push([b"RESTORE", &item.key[..], b"0", b"-", b"NO-SUCH-OPTION"]);
+        };
+        let refusal = |reply: &Reply| match reply {
+            Err(Fault::KeyForbidden(why) | Fault::Forbidden(why)) => {
+                Some(Outcome::Refused(format!("it could not be restored: {why}").into()))
+            }
+            _ => None,
+        };
+        let mut sizer = Sizer::up_to(LARGEST_BATCH);
+        let first = connection.read_each(&items[..items.len().min(1)], &mut sizer, ask).await?;
+        if first.iter().any(|reply| refusal(reply).is_some()) {
+            let replies = connection.read_each(items, &mut sizer, ask).await?;
+            for (outcome, reply) in outcomes.iter_mut().zip(&replies) {
+                if let Some(refused) = refusal(reply).filter(|_| *outcome == Outcome::Taken) {
+                    *outcome = refused;
+                }
+            }
+        }
+        Ok(())
     }
 
     async fn copy(
@@ -100,8 +137,9 @@ impl CopyThenUnlink {
     }
 }
 
-/// Sends a RESTORE that no server can carry out, and sees how far it gets.
-async fn check_restorable(connection: &mut PacedConnection) -> Result<(), Interrupt> {
+/// Sends a RESTORE that no server can carry out, and sees how far it gets. Gives whether the login
+/// is limited to some keys.
+async fn check_restorable(connection: &mut PacedConnection) -> Result<bool, Interrupt> {
     let key = format!("slacktide-check-{:016x}", fastrand::u64(..));
     match connection.unpaced.call::<Value>(&["RESTORE", &key, "0", "-"]).await {
         Err(Fault::Forbidden(why) | Fault::UnknownCommand(why) | Fault::Other(why)) => {
@@ -111,8 +149,9 @@ async fn check_restorable(connection: &mut PacedConnection) -> Result<(), Interr
             .into())
         }
         Err(fault @ (Fault::Lost(_) | Fault::Silent)) => Err(fault.into()),
+        Err(Fault::KeyForbidden(_)) => Ok(true),
         // The server says all else only of a command that it has, and that this login may use.
-        _ => Ok(()),
+        _ => Ok(false),
     }
 }
 
@@ -143,7 +182,19 @@ fn copy_values<'a>(item: &'a Item, values: &mut Vec<Cow<'a, [u8]>>) {
     values.push(bytes.into());
 }
 
+#[async_trait]
 impl Operation for CopyThenUnlink {
+    async fn preview(
+        &mut self,
+        items: &[Item],
+        connection: &mut PacedConnection,
+        _: &mut Round,
+    ) -> Result<Vec<Outcome>, Interrupt> {
+        let mut outcomes = vec![Outcome::Taken; items.len()];
+        self.refuse_unrestorable(items, &mut outcomes, connection).await?;
+        Ok(outcomes)
+    }
+
     fn preferred_batch(&self, connection: &PacedConnection) -> Option<usize> {
         Some(connection.fit(&self.sizer).min(self.most_useful))
     }
@@ -163,7 +214,9 @@ impl Change for CopyThenUnlink {
         if items.iter().all(|item| item.dump.is_some()) {
             return Ok(vec![Outcome::Taken; items.len()]);
         }
-        self.copy(items, connection).await
+        let mut outcomes = self.copy(items, connection).await?;
+        self.refuse_unrestorable(items, &mut outcomes, connection).await?;
+        Ok(outcomes)
     }
 
     fn pack(&mut self, items: &[Item], _: bool, slice: &mut Slice, now: Instant) {
