@@ -145,3 +145,21 @@ fn a_flushed_script_is_loaded_again() {
     });
     assert_eq!(stack.job("watch 1")["changed"], 8000);
 }
+
+#[test]
+fn each_spell_as_a_replica_of_the_same_server_starts_the_walk_again() {
+    let (stack, other) = (Stack::new(), server("repl-diskless-sync-delay 0"));
+    other.fill("dead:", 2000).unwrap();
+    let copy_other = || {
+        stack.server.run(&format!("REPLICAOF 127.0.0.1 {}", other.port));
+        eventually("the sync", || stack.server.info("replication").is("master_link_status", "up"));
+        stack.server.run("REPLICAOF NO ONE");
+    };
+    copy_other();
+    stack.job("purge --prefix dead: --execute --max-rate 1000 --detach");
+    stack.await_changes(1, 700);
+    stack.job("pause 1");
+    copy_other();
+    stack.job("resume 1");
+    assert_eq!(stack.server.size(), 0);
+}

@@ -24,10 +24,10 @@ impl ServerIdentity {
     }
 
     /// A restart changes `run_id`. A spell as a replica, which can bring deleted keys back, changes
-    /// `master_replid2`.
+    /// `master_replid`. So does the first replica to attach, which costs a needless walk.
     pub(super) fn process(&self) -> Option<String> {
-        let earlier_history = self.info.text("master_replid2").unwrap_or_default();
-        Some(format!("{}/{earlier_history}", self.info.text("run_id")?))
+        let term = self.info.text("master_replid").unwrap_or_default();
+        Some(format!("{}/{term}", self.info.text("run_id")?))
     }
 
     pub(super) fn is_replica(&self) -> bool {
