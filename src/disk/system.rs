@@ -1,9 +1,10 @@
 //! The real disk.
 
 use std::fs::{self, File};
+use std::io::ErrorKind::{BrokenPipe, WouldBlock};
 use std::io::{self, Write};
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,6 +14,9 @@ use rustix::process::{Resource, getrlimit};
 
 use super::contract::{Disk, DiskFile, Opening};
 use super::files;
+
+/// So that no pipe can hold a job, when it is opened or when it is full.
+const NONBLOCK: i32 = OFlags::NONBLOCK.bits() as i32;
 
 #[derive(Debug, Clone, Copy)]
 pub struct SystemDisk;
@@ -27,14 +31,17 @@ struct SystemFile {
 
 impl Disk for SystemDisk {
     fn open(&self, path: &Path, opening: Opening) -> io::Result<Arc<dyn DiskFile>> {
-        let file = files::private()
+        let mut file = files::private()
             .write(opening != Opening::Read)
             .create(opening == Opening::ExistingOrNew)
             .create_new(opening == Opening::New)
-            // So that no pipe can hold a job, when it is opened or when it is full.
-            .custom_flags(OFlags::NONBLOCK.bits() as i32)
+            .custom_flags(NONBLOCK)
             .open(path)?;
         let metadata = file.metadata()?;
+        // While we could read a pipe ourselves, it would take lines that nobody else reads.
+        if metadata.file_type().is_fifo() && opening != Opening::Read {
+            file = File::options().write(true).custom_flags(NONBLOCK).open(path)?;
+        }
         let may_be_new = matches!(opening, Opening::New | Opening::ExistingOrNew);
         if may_be_new && metadata.is_file() && metadata.len() == 0 {
             files::sync_folder_of(&path.canonicalize()?)?;
@@ -107,7 +114,7 @@ impl DiskFile for SystemFile {
 
     fn write_to_stream(&self, bytes: &[u8]) -> io::Result<usize> {
         match (&self.file).write(bytes) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(0),
+            Err(error) if matches!(error.kind(), WouldBlock | BrokenPipe) => Ok(0),
             outcome => outcome,
         }
     }

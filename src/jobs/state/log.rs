@@ -49,6 +49,10 @@ pub(super) fn longest_line(key: &[u8]) -> u64 {
 impl KeyLog {
     /// An earlier log may be the only record of what was deleted, so it is never overwritten.
     pub fn create(disk: &dyn Disk, path: &Path) -> io::Result<()> {
+        // A pipe's reader would take a writer that comes and goes for the end.
+        if disk.open(path, Opening::Read).is_ok_and(|file| file.is_stream()) && !path.is_dir() {
+            return Ok(());
+        }
         let file = Self::lock(disk, path)?;
         if !file.is_stream() && file.length()? > 0 {
             return Err(io::Error::other(
