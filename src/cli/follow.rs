@@ -13,6 +13,7 @@ use super::progress::Progress;
 use crate::jobs::{JobId, Report, State, Stop};
 
 const POLL: Duration = Duration::from_millis(100);
+const OUTPUT_GRACE: Duration = Duration::from_millis(400);
 /// How long a sidecar gets to come back and take its job up again.
 const RESTART_GRACE: Duration = Duration::from_secs(10);
 
@@ -50,6 +51,32 @@ impl Interruption {
             }
         }
     }
+}
+
+/// Runs `attend`, which may block on output that nobody reads. An interruption then still pauses the
+/// job, and ends the process.
+pub(super) fn despite_stalled_output<T>(
+    backend: &Backend,
+    id: JobId,
+    interruption: &Interruption,
+    attend: impl FnOnce() -> T,
+) -> T {
+    let (attending, ended) = mpsc::channel::<()>();
+    let goes_on_for = move |time| ended.recv_timeout(time) == Err(mpsc::RecvTimeoutError::Timeout);
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            while goes_on_for(POLL) {
+                if interruption.has_come() && goes_on_for(OUTPUT_GRACE) {
+                    backend.stop(id, Stop::Pause).ok();
+                    if goes_on_for(OUTPUT_GRACE) {
+                        std::process::exit(1);
+                    }
+                }
+            }
+        });
+        let _attending = attending;
+        attend()
+    })
 }
 
 /// An interruption pauses the job.

@@ -13,7 +13,7 @@ use tempfile::NamedTempFile;
 use super::arguments::{AttachFlags, Json, Typed};
 use super::backend::{Backend, load, own_manager};
 use super::failure::{Failure, Outcome};
-use super::follow::{Interruption, follow};
+use super::follow::{Interruption, despite_stalled_output, follow};
 use super::hints::Hints;
 use super::summary::summary;
 use crate::admin::{Client, Verb};
@@ -189,7 +189,8 @@ impl JobContext {
     }
 
     fn attend_to_end(&self, backend: &Backend, id: JobId, interruption: &Interruption) -> Outcome {
-        Ok(self.conclude(&follow(backend, id, interruption)?))
+        let attend = || Ok(self.conclude(&follow(backend, id, interruption)?));
+        despite_stalled_output(backend, id, interruption, attend)
     }
 
     fn conclude(&self, report: &Report) -> ExitCode {

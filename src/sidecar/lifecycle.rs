@@ -1,8 +1,6 @@
 //! A sidecar from start to stop.
 
 use std::fs::File;
-use std::io::IsTerminal;
-
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -13,8 +11,9 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tracing::{info, warn};
 
 use super::handover::{self, Predecessor};
+use super::logging::Logging;
 use crate::admin::{self, Api, Presence};
-use crate::config::{Config, Flags, LogFormat};
+use crate::config::{Config, Flags};
 use crate::control::Target;
 use crate::disk::SystemDisk;
 use crate::jobs::{Manager, Process, Store, publish_protection};
@@ -47,10 +46,12 @@ struct Sidecar {
     proxy: Arc<Proxy>,
     manager: Arc<Manager>,
     policies: Arc<Mutex<Policies>>,
+    /// The `protect` that the state directory has not taken yet.
+    unpublished: Mutex<Option<Vec<Glob>>>,
 }
 
 pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Result<()> {
-    start_logging(config.serve.log_format);
+    let _logging = Logging::start(config.serve.log_format);
     let limit = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit }).ok();
     let (notify, events) = mpsc::channel();
@@ -68,7 +69,7 @@ pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Resu
         !admin.is_public() || config.serve.public_admin,
         "{admin} is a public address, and the admin API has no TLS: listen on loopback, or pass --public-admin"
     );
-    let mut sidecar = Sidecar::start(flags, config, access, &admin, &listeners)?;
+    let sidecar = Arc::new(Sidecar::start(flags, config, access, &admin, &listeners)?);
     let api = Api::new(token, admin.clone(), sidecar.proxy.clone(), sidecar.manager.clone())?;
     let close_admin = start_admin(admin_socket.into(), api)?;
     listeners.close_unclaimed();
@@ -87,6 +88,7 @@ pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Resu
     predecessor.into_iter().for_each(Predecessor::dismiss);
     sidecar.start_adopting();
     sidecar.start_scheduler();
+    let reloads = sidecar.start_reloader();
     info!(
         "listening on {}, admin on {admin}, upstream {}",
         sidecar.presence.listen, sidecar.presence.upstream
@@ -94,7 +96,7 @@ pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Resu
 
     loop {
         match events.recv() {
-            Ok(Event::Reload) => sidecar.reload(),
+            Ok(Event::Reload) => reloads.send(())?,
             Ok(Event::Stop) | Err(_) => break,
             Ok(Event::Succeeded) => {
                 drop(close_admin);
@@ -104,19 +106,6 @@ pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Resu
     }
     sidecar.stop(&events);
     Ok(())
-}
-
-fn start_logging(format: LogFormat) {
-    // A full disk or a closed terminal must not turn a log line into a panic.
-    let logger = tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false);
-    match format {
-        LogFormat::Json => logger.json().flatten_event(true).init(),
-        LogFormat::Text if std::io::stderr().is_terminal() => logger.without_time().init(),
-        LogFormat::Text => logger.init(),
-    }
 }
 
 fn forward_signals(notify: mpsc::Sender<Event>) -> Result<()> {
@@ -204,14 +193,18 @@ impl Sidecar {
             proxy,
             manager,
             policies,
+            unpublished: Mutex::default(),
         })
     }
 
     fn publish_protection(&self, protect: &[Glob]) {
         let state_dir = &self.config.state_dir;
-        if let Err(error) = publish_protection(&SystemDisk, state_dir, protect) {
+        let outcome = publish_protection(&SystemDisk, state_dir, protect);
+        let unpublished = outcome.is_err().then(|| protect.to_vec());
+        let earlier = std::mem::replace(&mut *self.unpublished.lock(), unpublished);
+        if let (Err(error), None) = (outcome, earlier) {
             warn!(
-                "`protect` will not bind jobs with --upstream: cannot write to {}: {error}",
+                "`protect` will bind jobs with --upstream only once {} can be written: {error}",
                 state_dir.display()
             );
         }
@@ -227,7 +220,27 @@ impl Sidecar {
         }
     }
 
-    fn reload(&mut self) {
+    /// On a thread of its own, so that a config file that hangs keeps no signal waiting.
+    fn start_reloader(self: &Arc<Self>) -> mpsc::Sender<()> {
+        let (reloads, asked) = mpsc::channel();
+        let sidecar = Arc::downgrade(self);
+        std::thread::spawn(move || {
+            loop {
+                let is_asked = asked.recv_timeout(TICK).is_ok();
+                let Some(sidecar) = sidecar.upgrade() else { return };
+                if is_asked {
+                    sidecar.reload();
+                }
+                let unpublished = sidecar.unpublished.lock().clone();
+                if let Some(protect) = unpublished {
+                    sidecar.publish_protection(&protect);
+                }
+            }
+        });
+        reloads
+    }
+
+    fn reload(&self) {
         let new = match Config::load(&self.flags) {
             Ok(new) => new,
             Err(error) => return warn!("the old settings stay in force: {error:#}"),
@@ -243,7 +256,6 @@ impl Sidecar {
         self.manager.deployment().tune(new.tuning(Target::Auto));
         self.publish_protection(&new.rules.protect);
         self.manager.set_rules(new.rules);
-        self.announce();
         *self.policies.lock() = new.policies;
         info!("settings reloaded");
     }

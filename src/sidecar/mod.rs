@@ -2,5 +2,6 @@
 
 mod handover;
 mod lifecycle;
+mod logging;
 
 pub use lifecycle::{Start, serve};

@@ -1,10 +1,15 @@
 //! A job stops whatever its server or its files do. The simulation checks how soon.
 
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::process::Command;
 
 use rustix::process::Signal;
+use slacktide::demo::Process;
 
-use crate::support::{Ask, Home, Stack, eventually};
+use crate::support::{Ask, Home, Stack, eventually, server};
 
 const SLOW: &str = "purge --prefix dead: --execute --max-rate 500";
 
@@ -68,4 +73,61 @@ fn a_log_that_nobody_reads_holds_the_job_and_lets_it_pause() {
     let report = stack.job("pause 1");
     assert!(report["state"] == "paused" && report["unlogged"].as_u64() > Some(0), "{report}");
     assert_eq!(report["changed"], 50_100 - stack.server.size());
+}
+
+#[test]
+fn a_pipe_gets_every_line_although_its_reader_comes_late() {
+    let stack = Stack::filled(1000);
+    assert!(Command::new("mkfifo").arg(stack.path("pipe")).status().unwrap().success());
+    stack.job("purge --prefix dead: --execute --log pipe --detach");
+    stack.await_hold(1, "log_behind");
+    assert_eq!(stack.sorted_lines("pipe").len(), 1000);
+    stack.job("watch 1");
+}
+
+#[test]
+fn a_config_file_that_hangs_keeps_no_signal_waiting() {
+    let (server, home) = (server(""), Home::new());
+    home.write("config.toml", "");
+    let mut sidecar = home.serve(&format!("--upstream {} --config config.toml", server.address()));
+    let config = home.path("config.toml");
+    std::fs::remove_file(&config).unwrap();
+    assert!(Command::new("mkfifo").arg(&config).status().unwrap().success());
+    sidecar.process.signal(Signal::HUP).unwrap();
+    // This returns once the sidecar has begun to read.
+    let _writer = File::options().write(true).open(config).unwrap();
+    sidecar.process.signal(Signal::TERM).unwrap();
+    assert!(sidecar.process.await_exit().unwrap().success());
+}
+
+/// Starts a command whose stdout and stderr take nothing, for as long as the socket is kept.
+fn with_stalled_output(home: &Home, words: &str) -> (Process, UnixStream) {
+    let (mut output, unread) = UnixStream::pair().unwrap();
+    output.set_nonblocking(true).unwrap();
+    while output.write(&[0; 64]).is_ok() {}
+    output.set_nonblocking(false).unwrap();
+    let output = OwnedFd::from(output);
+    let mut command = home.command(words);
+    command.stdout(output.try_clone().unwrap()).stderr(output);
+    (Process::spawn(&mut command).unwrap(), unread)
+}
+
+#[test]
+fn output_that_nobody_reads_keeps_no_job_from_stopping() {
+    let (server, home) = (server(""), Home::new());
+    server.fill("dead:", 100_000).unwrap();
+    let upstream = format!("--upstream {}", server.address());
+    let (mut purge, _unread) = with_stalled_output(&home, &format!("{SLOW} {upstream}"));
+    eventually("a change", || server.size() < 100_000);
+    purge.signal(Signal::TERM).unwrap();
+    assert_eq!(purge.await_exit().unwrap().code(), Some(1));
+    assert_eq!(home.report(1)["state"], "paused");
+
+    let serve = format!("serve {upstream} --listen 127.0.0.1:0 --admin 127.0.0.1:0");
+    let (mut sidecar, _unread) = with_stalled_output(&home, &serve);
+    eventually("the sidecar", || home.run("status").status == 0);
+    home.job(&format!("{SLOW} --detach"));
+    assert_eq!(home.job("pause 2")["state"], "paused");
+    sidecar.signal(Signal::TERM).unwrap();
+    assert!(sidecar.await_exit().unwrap().success());
 }
