@@ -100,12 +100,16 @@ fn remarks(report: &Report) -> Vec<String> {
         "may never have been deleted, such as {}: none of these replaces a live key",
         report.first_in_doubt.as_ref().map(ToString::to_string).unwrap_or_default()
     );
+    let existing = match report.in_doubt {
+        0 => "already there, and left alone; --replace overwrites",
+        _ => "already there, and left alone",
+    };
     let counted = [
         (report.refused, refusal.as_str()),
         (report.protected, "left alone under `protect`"),
         // After a scan, they are mostly keys that it gave twice.
         (if report.is_from_list { report.missing } else { 0 }, "already gone"),
-        (report.existing, "already there, and left alone; --replace overwrites"),
+        (report.existing, existing),
         (report.expired, "expired since the backup"),
         (report.in_doubt, in_doubt.as_str()),
         (report.unlogged, "not in the log, which has not taken them; a resumed job adds them"),

@@ -93,6 +93,7 @@ fn a_policys_job_pauses_when_the_policy_no_longer_asks_for_it() {
     let left = server.size();
     let _sidecar = serve(&home, &server, "");
     home.run("watch 1").exits(1).says("the policy p has been removed");
+    assert!(home.job("cancel 1")["paused_because"].is_null());
     assert_eq!(server.size(), left);
 }
 
@@ -117,4 +118,17 @@ fn each_change_of_a_jobs_state_is_a_log_event() {
         events.join(", "),
         "1 running, 1 paused, 1 running, 1 paused, 1 cancelled, 2 running, 2 done, 3 running, 3 suspended"
     );
+}
+
+#[test]
+fn protect_that_could_not_be_stored_is_stored_as_soon_as_it_can_be() {
+    let (server, home) = filled();
+    let stored = home.state_dir().join("protect.json");
+    std::fs::create_dir_all(&stored).unwrap();
+    let sidecar = serve(&home, &server, "protect = ['dead:*']");
+    eventually("a warning", || sidecar.log().contains("can be written"));
+    std::fs::remove_dir(&stored).unwrap();
+    eventually("the file", || stored.is_file());
+    let purge = format!("purge --prefix dead: --execute --upstream {}", server.address());
+    assert_eq!(home.job(&purge)["changed"], 0);
 }

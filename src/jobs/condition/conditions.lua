@@ -22,10 +22,11 @@ end
 
 -- A failed call gives a table. Its error is passed on, naming the command if that is forbidden.
 local function failure(reply, command)
-  local signs = {'Unknown Redis command', 'nknown command', 'nknown subcommand', "can't run", 'permissions to run'}
+  local signs = {'Unknown Redis command', 'nknown command', 'nknown subcommand', "can't run", 'permissions to run',
+    'Wrong number of args'}
   for _, sign in ipairs(signs) do
     if string.find(reply.err, sign, 1, true) then
-      return {err = 'SLACKTIDE_NEEDS this job needs ' .. command .. ', which the server forbids: ' .. reply.err}
+      return {err = 'SLACKTIDE_NEEDS this job needs ' .. command .. ', which the server forbids or lacks: ' .. reply.err}
     end
   end
   -- Redis 6.2 puts the script's line before the error's code.

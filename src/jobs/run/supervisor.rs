@@ -181,9 +181,6 @@ fn conclude(
     if state == Ok(State::Incomplete) && is_unproven {
         record.note(UNPROVEN.into());
     }
-    if state != Ok(State::Paused) {
-        record.report.paused_because = None;
-    }
     record.stop_as(*state.as_ref().unwrap_or(&State::Failed));
     record.report.error = state.err().map(|failure| failure.to_string());
 }

@@ -174,6 +174,7 @@ impl Record {
         }
         let report = &mut self.report;
         report.state = state;
+        report.paused_because.take_if(|_| state != State::Paused);
         report.hold = None;
         report.rate = 0.0;
         report.eta_seconds = None;
