@@ -10,7 +10,7 @@ use crate::purge::{PURGE, refill};
 use crate::rig::{MILLION, Rig};
 use crate::trial::{Trial, heading, median, timed};
 
-const ROUNDS: usize = 4;
+const ROUNDS: usize = 6;
 
 type Fill = fn(&Rig) -> Result<()>;
 

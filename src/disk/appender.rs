@@ -32,12 +32,22 @@ impl Appender {
     pub fn new(file: Arc<dyn DiskFile>, length: u64) -> io::Result<Self> {
         file.set_length(length)?;
         file.sync()?;
-        Ok(Self {
+        Ok(Self::at(file, length))
+    }
+
+    /// Writes over `file` from its start, which is cheaper than to make it grow again. Its reader
+    /// must tell where the new content ends.
+    pub fn overwriting(file: Arc<dyn DiskFile>) -> Self {
+        Self::at(file, 0)
+    }
+
+    fn at(file: Arc<dyn DiskFile>, length: u64) -> Self {
+        Self {
             file,
             end: Mutex::new(End { length, reserved: 0, allocated_to: length }),
             can_sync: Mutex::new(true),
             synced: AtomicU64::new(length),
-        })
+        }
     }
 
     pub fn length(&self) -> u64 {

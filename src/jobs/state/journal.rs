@@ -53,10 +53,10 @@ fn checksum(generation: u64, body: &[u8]) -> u32 {
 }
 
 impl Journal {
-    /// Overwrites the generation before the last.
+    /// Overwrites the generation before the last, whose entries fail this one's checksums.
     pub(super) fn begin(folder: &Folder, generation: u64) -> io::Result<Self> {
         let file = folder.disk.open(&path(folder, generation), Opening::ExistingOrNew)?;
-        Ok(Self { generation, file: Appender::new(file, 0)?.into(), buffer: Vec::new() })
+        Ok(Self { generation, file: Appender::overwriting(file).into(), buffer: Vec::new() })
     }
 
     pub(super) fn mark(&self) -> JournalMark {
