@@ -47,9 +47,10 @@ impl Layout {
         }
     }
 
-    /// A SCAN that gives no keys, and ends at the next bucket that has some.
+    /// A SCAN that gives no keys, and ends at the next bucket that has some. The pattern needs a
+    /// wildcard: without one, a cluster node looks only in the pattern's own slot.
     pub(super) fn probe(cursor: &str) -> [&str; 6] {
-        ["SCAN", cursor, "MATCH", "", "COUNT", "1"]
+        ["SCAN", cursor, "MATCH", "?slacktide-probe", "COUNT", "1"]
     }
 
     /// The position of `cursor`, which came of a scan from position `from`, or 0 at the end. `None`
