@@ -15,7 +15,7 @@ impl ServerIdentity {
         connection: &mut dyn Connection,
         cluster_node: Option<&Endpoint>,
     ) -> Result<Self, Fault> {
-        let info = connection.info(&["server", "cluster", "replication"]).await?;
+        let info = connection.info(&["server", "cluster", "replication", "stats"]).await?;
         let cluster = match cluster_node {
             Some(endpoint) => Some(Topology::of_cluster(connection, endpoint).await?),
             None => None,

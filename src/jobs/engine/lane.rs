@@ -77,7 +77,8 @@ impl Lanes {
             return Ok(None);
         };
         let mut connection = self.connect(endpoint, budget).await?;
-        if !connection.unpaced.info(&["server"]).await?.is("run_id", process) {
+        let server = connection.unpaced.info(&["server"]).await?;
+        if !server.text("run_id").is_some_and(|run_id| process.starts_with(run_id)) {
             return Err(Interrupt::Rescan(Hold::server_changed()));
         }
         Ok(Some(connection))

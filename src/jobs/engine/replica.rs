@@ -24,6 +24,7 @@ pub(super) struct Follower {
 }
 
 pub(super) struct Standing {
+    /// Its `run_id`, and then its primary's count of full syncs: it may have been emptied before one.
     pub process: String,
     offset: u64,
 }
@@ -60,8 +61,9 @@ impl Follower {
     ) -> Result<Standing, Interrupt> {
         let info = ServerIdentity::ask(&mut *self.connection, None).await?.info;
         match (info.text("run_id"), info.number("slave_repl_offset")) {
-            (Some(process), Some(offset)) if info.follows(&primary.info) => {
-                Ok(Standing { process: process.into(), offset })
+            (Some(run_id), Some(offset)) if info.follows(&primary.info) => {
+                let full_syncs = primary.info.text("sync_full").unwrap_or_default();
+                Ok(Standing { process: format!("{run_id}/{full_syncs}"), offset })
             }
             _ => {
                 Err(Interrupt::Rescan(Hold::ReplicaSyncing { replica: self.endpoint.to_string() }))
