@@ -148,7 +148,7 @@ fn a_flushed_script_is_loaded_again() {
 
 #[test]
 fn each_spell_as_a_replica_of_the_same_server_starts_the_walk_again() {
-    let (stack, other) = (Stack::new(), server("repl-diskless-sync-delay 0"));
+    let (stack, other) = (Stack::new(), server(""));
     other.fill("dead:", 2000).unwrap();
     let copy_other = || {
         stack.server.run(&format!("REPLICAOF 127.0.0.1 {}", other.port));

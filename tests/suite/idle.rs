@@ -19,7 +19,20 @@ fn await_idle(server: &Server, key: &str) {
     eventually("a key to age", || server.call::<u64>(&format!("OBJECT IDLETIME {key}")) > 3);
 }
 
+/// The fork of a sync shows as a second long if it crosses one, which is too much for two seconds.
+fn forget_fork(server: &Server) {
+    eventually("a short fork", || {
+        let info = server.info("persistence");
+        let is_long = info.number::<i64>("rdb_last_bgsave_time_sec") > Some(0);
+        if is_long && !info.is_forked() {
+            server.run("BGSAVE");
+        }
+        !is_long && !info.is_forked()
+    });
+}
+
 fn purge(home: &Home, server: &Server, words: &str) -> Outcome {
+    forget_fork(server);
     let outcome = home.run(&format!("{words} --upstream {}", server.address()));
     assert!(!outcome.stderr.contains("trust-idle"), "{}", outcome.stderr);
     outcome
@@ -151,7 +164,9 @@ fn a_failover_that_info_has_forgotten_is_still_seen() {
     new.run("REPLICAOF NO ONE");
     eventually("INFO to forget", || new.info("replication").is("second_repl_offset", "-1"));
     new.run("CONFIG RESETSTAT");
-    purge(&home, &new, OVER_2S).exits(1).says("failover");
+    // Where there is LRM, the reset statistics may hide a switch from that too, which is named first.
+    let refusal = purge(&home, &new, OVER_2S).exits(1).stderr;
+    assert!(refusal.contains("failover") || refusal.contains("LRM"), "{refusal}");
     assert_eq!(new.size(), 1);
 }
 

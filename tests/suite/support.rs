@@ -70,13 +70,13 @@ impl Ask for Server {
 
 /// A server on which DEBUG works. Before 7.0 it always does, and the setting is unknown.
 pub fn server(config: &str) -> Server {
+    let config = format!("repl-diskless-sync-delay 0\n{config}");
     Server::start(&format!("enable-debug-command yes\n{config}"))
-        .or_else(|_| Server::start(config))
+        .or_else(|_| Server::start(&config))
         .unwrap()
 }
 
 pub fn replica_of(primary: &Server, config: &str) -> Server {
-    primary.run("CONFIG SET repl-diskless-sync-delay 0");
     let replica = server(&format!("replicaof 127.0.0.1 {}\n{config}", primary.port));
     await_in_sync(primary, &replica);
     replica
