@@ -26,7 +26,8 @@ local function failure(reply, command)
     'Wrong number of args'}
   for _, sign in ipairs(signs) do
     if string.find(reply.err, sign, 1, true) then
-      return {err = 'SLACKTIDE_NEEDS this job needs ' .. command .. ', which the server forbids or lacks: ' .. reply.err}
+      local needs = 'SLACKTIDE_NEEDS this job needs ' .. command
+      return {err = needs .. ', which the server forbids or lacks: ' .. reply.err}
     end
   end
   -- Redis 6.2 puts the script's line before the error's code.
