@@ -41,13 +41,14 @@ impl Failure {
 }
 
 impl Interrupt {
-    /// When several tasks stop at once, the reason that allows the least wins.
+    /// When several tasks stop at once, the reason that needs the most attention wins.
     pub fn or_graver(self, other: Option<Self>) -> Self {
         let gravity = |interrupt: &Self| match interrupt {
             Self::Halted => 0,
-            Self::Retry(_) => 1,
-            Self::Rescan(_) => 2,
-            Self::LimitReached => 3,
+            // Keys whose reply was lost may be what fills the limit, and they must be tried again.
+            Self::LimitReached => 1,
+            Self::Retry(_) => 2,
+            Self::Rescan(_) => 3,
             Self::Fatal(_) => 4,
         };
         other.filter(|other| gravity(other) >= gravity(&self)).unwrap_or(self)
