@@ -108,7 +108,13 @@ pub fn check_job(world: &World, scenario: &Scenario, report: &Report, events: &E
         let may_repeat = events.has(&[Mishap::Write, Mishap::PowerCut, Mishap::FillDisk]);
         if !may_repeat && !events.has_lost_writes {
             let counted = report.changed + report.unconfirmed;
-            assert_eq!(logged.len() as u64, counted, "the log has more or less than was counted");
+            // SCAN repeats keys when the table shrinks, and one UNLINK of many does not say which.
+            let fewest = match events.has(&[Mishap::Swell]) {
+                true => logged.iter().collect::<BTreeSet<_>>().len(),
+                false => logged.len(),
+            };
+            let is_right = (fewest..=logged.len()).contains(&(counted as usize));
+            assert!(is_right, "the log has {} lines for {counted} keys", logged.len());
         }
     }
     check_counts(world, scenario, report, events);
