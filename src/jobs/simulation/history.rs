@@ -95,6 +95,9 @@ impl<'a> History<'a> {
                 if process.is_alive() {
                     let report = job.recorder.record().report.clone();
                     assert!(is_saved || report.state == State::Failed);
+                    let has_crashed = self.events.has(&[Mishap::Kill, Mishap::PowerCut]);
+                    let may_lag = has_crashed || !job.plan.makes_changes;
+                    assert!(may_lag || report.unlogged == 0, "a full disk cost the log lines");
                     promises::check_run(&self.world.lock(), &job.plan, &report);
                 }
                 return;
