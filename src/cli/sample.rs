@@ -1,5 +1,7 @@
 //! A sample's report as tables, within 100 columns.
 
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
 use super::hints::Hints;
 use super::output::table;
 use crate::sample::{Band, Interval, Memory, PrefixRow, SampleReport, SizeKind};
@@ -105,13 +107,22 @@ fn bar(value: u64, largest: u64, width: usize) -> String {
     "█".repeat((value as f64 / largest.max(1) as f64 * width as f64).round() as usize)
 }
 
-/// Keeps both ends, since names differ at either. The text is ASCII.
+/// Keeps both ends, since names differ at either. `width` is in columns.
 fn cut(text: &str, width: usize) -> String {
-    if text.len() <= width {
-        text.into()
-    } else {
-        format!("{}…{}", &text[..width / 2], &text[text.len() - (width - 1) / 2..])
+    fn fitting(letters: impl Iterator<Item = char>, mut room: usize) -> Vec<char> {
+        let fits = |letter: &char| {
+            let left = room.checked_sub(letter.width().unwrap_or(0));
+            room = left.unwrap_or(0);
+            left.is_some()
+        };
+        letters.take_while(fits).collect()
     }
+    if text.width() <= width {
+        return text.into();
+    }
+    let start = fitting(text.chars(), width / 2);
+    let end = fitting(text.chars().rev(), (width - 1) / 2);
+    start.into_iter().chain(['…']).chain(end.into_iter().rev()).collect()
 }
 
 fn time_or_dash(seconds: Option<f64>) -> String {
@@ -168,7 +179,7 @@ fn prefixes(sample: &SampleReport) -> String {
     let is_plain = |row: &PrefixRow, flags: &str| {
         let name = row.prefix.to_string();
         let kind = if name.contains('*') { "match" } else { "prefix" };
-        name.len() <= PREFIX_WIDTH && flags == format!("--{kind} {}", row.prefix.shell_word())
+        name.width() <= PREFIX_WIDTH && flags == format!("--{kind} {}", row.prefix.shell_word())
     };
     let special = sample
         .prefixes

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use icu_properties::props::{DefaultIgnorableCodePoint, GeneralCategory, GeneralCategoryGroup};
+use icu_properties::{CodePointMapData, CodePointSetData};
 use serde::{Deserialize, Serialize};
 
 use crate::units::serde_as_text;
@@ -18,7 +20,8 @@ const ESCAPES: [(u8, u8); 7] = [
     (0x08, b'b'),
 ];
 
-/// Any bytes. As text they stand for themselves if they are plain ASCII, and are quoted if not.
+/// Any bytes. As text they stand for themselves if they are one visible word, and are quoted if
+/// not.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Name(pub Vec<u8>);
@@ -65,20 +68,65 @@ impl Name {
     }
 }
 
-fn write_text(out: &mut Vec<u8>, bytes: &[u8]) {
-    let is_plain = |byte: &u8| byte.is_ascii_graphic() && !matches!(byte, b'"' | b'\'' | b'\\');
-    // With no early exit, this is done many bytes at a time.
-    if bytes.iter().fold(!bytes.is_empty(), |all, byte| all & is_plain(byte)) {
-        return out.extend_from_slice(bytes);
+/// Whether a reader sees it, and it has no power over the terminal or the text around it.
+pub(super) fn is_visible(letter: char) -> bool {
+    const UNSEEN: GeneralCategoryGroup =
+        GeneralCategoryGroup::Other.union(GeneralCategoryGroup::Separator);
+    if letter.is_ascii() {
+        return letter.is_ascii_graphic();
     }
-    out.push(b'"');
-    for &byte in bytes {
-        match ESCAPES.iter().find(|(escaped, _)| *escaped == byte) {
+    !UNSEEN.contains(CodePointMapData::<GeneralCategory>::new().get(letter))
+        && !CodePointSetData::new::<DefaultIgnorableCodePoint>().contains(letter)
+}
+
+/// `bytes` as text, if that shows all that there is to them.
+pub(super) fn as_ordinary_text(bytes: &[u8]) -> Option<&str> {
+    let text = str::from_utf8(bytes).ok()?;
+    text.chars().all(|letter| letter == ' ' || is_visible(letter)).then_some(text)
+}
+
+/// Whether `bytes` are written with no quotes around them.
+pub(super) fn is_plain(bytes: &[u8]) -> bool {
+    let is_special = |byte: &u8| matches!(byte, b' ' | b'"' | b'\'' | b'\\');
+    // With no early exit, this is done many bytes at a time.
+    let is_plain_ascii =
+        bytes.iter().fold(true, |all, byte| all & byte.is_ascii_graphic() & !is_special(byte));
+    !bytes.is_empty()
+        && (is_plain_ascii || (!bytes.iter().any(is_special) && as_ordinary_text(bytes).is_some()))
+}
+
+/// What stands between the quotes.
+pub(super) fn write_escaped(out: &mut Vec<u8>, bytes: &[u8]) {
+    let write_byte =
+        |out: &mut Vec<u8>, byte: u8| match ESCAPES.iter().find(|(escaped, _)| *escaped == byte) {
             Some(&(_, letter)) => out.extend([b'\\', letter]),
             None if (b' '..=b'~').contains(&byte) => out.push(byte),
             None => out.extend(byte.escape_ascii()),
+        };
+    for chunk in bytes.utf8_chunks() {
+        for letter in chunk.valid().chars() {
+            let mut buffer = [0; 4];
+            let encoded = letter.encode_utf8(&mut buffer).as_bytes();
+            if !letter.is_ascii() && is_visible(letter) {
+                out.extend_from_slice(encoded);
+                continue;
+            }
+            for byte in encoded {
+                write_byte(out, *byte);
+            }
+        }
+        for byte in chunk.invalid() {
+            write_byte(out, *byte);
         }
     }
+}
+
+fn write_text(out: &mut Vec<u8>, bytes: &[u8]) {
+    if is_plain(bytes) {
+        return out.extend_from_slice(bytes);
+    }
+    out.push(b'"');
+    write_escaped(out, bytes);
     out.push(b'"');
 }
 
@@ -90,7 +138,7 @@ pub fn write_line(out: &mut Vec<u8>, key: &[u8]) {
 
 /// Text from a server, which may quote a key, without anything that could drive a terminal.
 pub fn printable(text: &str) -> String {
-    text.chars().map(|c| if (' '..='~').contains(&c) { c } else { '?' }).collect()
+    text.chars().map(|c| if c == ' ' || is_visible(c) { c } else { '?' }).collect()
 }
 
 impl fmt::Display for Name {
@@ -128,7 +176,7 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn any_bytes_print_as_ascii_and_read_back(bytes in any::<Vec<u8>>()) {
+        fn any_bytes_print_as_visible_text_and_read_back(bytes in any::<Vec<u8>>()) {
             let text = Name(bytes.clone()).to_string();
             prop_assert_eq!(&printable(&text), &text);
             prop_assert_eq!(text.parse(), Ok(Name(bytes)));
@@ -140,6 +188,23 @@ mod tests {
         assert_eq!(Name(b"user:1".to_vec()).to_string(), "user:1");
         assert_eq!(Name(b"a b\n\0\xff\"".to_vec()).to_string(), r#""a b\n\x00\xff\"""#);
         assert_eq!(Name(Vec::new()).to_string(), r#""""#);
+    }
+
+    #[test]
+    fn ordinary_text_in_any_script_shows_as_it_is() {
+        for text in ["用户:1", "café", "cafe\u{301}", "ผู้ใช้", "משתמש", "🔑"]
+        {
+            assert_eq!(Name(text.into()).to_string(), text);
+        }
+        assert_eq!(Name(["用户 ".as_bytes(), b"\xff"].concat()).to_string(), r#""用户 \xff""#);
+    }
+
+    #[test]
+    fn control_direction_and_invisible_characters_stay_escaped() {
+        for letter in "\u{85}\u{9b}\u{a0}\u{ad}\u{61c}\u{200b}\u{200f}\u{2028}\u{202e}\u{2066}\u{3000}\u{3164}\u{e000}\u{feff}".chars() {
+            let text = Name(format!("a{letter}").into()).to_string();
+            assert!(text.is_ascii(), "{text:?}");
+        }
     }
 
     #[test]
