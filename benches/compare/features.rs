@@ -33,10 +33,7 @@ fn start(rig: &Rig, way: Way, job: &Value) -> Result<Work> {
     let spec: Spec = serde_json::from_value(job.clone())?;
     let client = rig.client()?;
     match way {
-        Way::Cli => {
-            let log = spec.log.as_ref().map(|log| format!(" --log {}", log.display()));
-            timed(|| Ok(rig.job(&(spec.command() + &log.unwrap_or_default()))?.matched))
-        }
+        Way::Cli => timed(|| Ok(rig.job(&spec.command().to_string())?.matched)),
         Way::Api => timed(|| await_matches(rig, client.submit(&spec)?.id)),
         Way::Policy => {
             let next = client.reports()?.last().map_or(1, |last| last.id + 1);

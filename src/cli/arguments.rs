@@ -7,7 +7,7 @@ use clap::{Args, Parser, Subcommand};
 use crate::config::{PlaceFlags, ServeFlags, UpstreamFlags};
 use crate::control::Target;
 use crate::jobs::{Expiry, JobId, Limits};
-use crate::keys::Selection;
+use crate::keys::{QuotedFlags, Selection};
 use crate::sample::SampleOptions;
 
 /// Deletes, expires and samples Redis and Valkey keys in the server's spare time, keeping clients
@@ -40,7 +40,7 @@ pub(super) enum Command {
         #[arg(long, value_name = "FILE")]
         backup: Option<PathBuf>,
         /// Keys that take more memory are left in place, since copying them would stall the server [default: 1MB]
-        #[arg(long, value_name = "SIZE", requires = "backup")]
+        #[arg(long, value_name = "SIZE")]
         backup_max_size: Option<crate::units::Size>,
         #[command(flatten)]
         change: ChangeFlags,
@@ -122,6 +122,8 @@ pub(super) struct ChangeFlags {
 pub(super) struct JobFlags {
     #[command(flatten)]
     pub select: Selection,
+    #[command(flatten)]
+    pub quoted: QuotedFlags,
     #[command(flatten)]
     pub limits: Limits,
     #[command(flatten)]

@@ -21,7 +21,7 @@ pub(super) fn run(Arguments { command, place }: Arguments, typed: Typed) -> Outc
             Spec {
                 execute: change.execute,
                 log: change.log,
-                ..Spec::new(task, job.select, job.limits)
+                ..Spec::new(task, job.quoted.add_to(job.select), job.limits)
             },
             job.attach,
         )
@@ -60,8 +60,10 @@ pub(super) fn run(Arguments { command, place }: Arguments, typed: Typed) -> Outc
                 .submit(Spec { expire: Some(expiry), ..spec });
         }
         Command::Sample { options, job } => {
-            let spec =
-                Spec { sample: Some(options), ..Spec::new(Task::Sample, job.select, job.limits) };
+            let spec = Spec {
+                sample: Some(options),
+                ..Spec::new(Task::Sample, job.quoted.add_to(job.select), job.limits)
+            };
             return JobContext::new(flags, job.attach, typed)?.submit(spec);
         }
         Command::Resume { id, attach } => return JobContext::new(flags, attach, typed)?.resume(id),

@@ -1,46 +1,25 @@
-//! What a suggested command must repeat of the one that was typed.
+//! The commands that slacktide suggests about a job.
 
-use std::path::PathBuf;
+use crate::config::PlaceFlags;
+use crate::jobs::JobId;
+use crate::keys::CommandLine;
 
-use super::arguments::Typed;
-use crate::config::{Config, Flags};
-use crate::jobs::path_word;
-use crate::keys::Name;
-
+/// The flags that lead to the same state directory and config as the command that was typed.
 #[derive(Debug, Default, Clone)]
 pub(super) struct Hints {
-    /// The job's command with its paths as they were typed.
-    pub command: Option<String>,
-    /// Flags, each after a space.
-    pub place: String,
-    pub server: String,
+    pub place: CommandLine,
 }
 
 impl Hints {
-    pub(super) fn new(flags: &Flags, config: &Config, typed: Typed) -> Self {
-        let path = |flag: &str, path: &Option<PathBuf>| {
-            path.as_ref().map(|path| format!(" --{flag} {}", path_word(path)))
-        };
-        let text = |flag: &str, text: Option<String>| {
-            text.map(|text| format!(" --{flag} {}", Name(text.into()).shell_word()))
-        };
-        let Flags { place, upstream, .. } = flags;
-        let server = [
-            text("upstream", config.upstream.as_ref().map(ToString::to_string)),
-            text("target", upstream.target.map(|target| target.to_string())),
-            text("user", upstream.user.clone()),
-            path("password-file", &upstream.password_file),
-            path("tls-ca", &upstream.tls_ca),
-            path("tls-cert", &upstream.tls_cert),
-            path("tls-key", &upstream.tls_key),
-        ];
-        Self {
-            command: None,
-            place: [path("state-dir", &place.state_dir), path("config", &place.config)]
-                .into_iter()
-                .flatten()
-                .collect(),
-            server: server.into_iter().flatten().filter(|_| typed.upstream).collect(),
-        }
+    pub(super) fn new(place: &PlaceFlags) -> Self {
+        let PlaceFlags { state_dir, config } = place;
+        let place = CommandLine::default()
+            .path("state-dir", state_dir.as_deref())
+            .path("config", config.as_deref());
+        Self { place }
+    }
+
+    pub(super) fn about_job(&self, verb: &str, id: JobId) -> CommandLine {
+        CommandLine::slacktide().word(verb).word(id).then(&self.place)
     }
 }

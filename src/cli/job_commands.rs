@@ -34,7 +34,7 @@ impl JobContext {
     pub(super) fn new(flags: Flags, attach: AttachFlags, typed: Typed) -> Outcome<Self> {
         let flags = Flags { upstream: attach.upstream, ..flags };
         let config = load(&flags)?;
-        let hints = Hints::new(&flags, &config, typed);
+        let hints = Hints::new(&flags.place);
         Ok(Self { flags, config, typed, format: attach.format, detach: attach.detach, hints })
     }
 
@@ -63,9 +63,8 @@ impl JobContext {
         Ok(client)
     }
 
-    pub(super) fn submit(mut self, mut spec: Spec) -> Outcome {
+    pub(super) fn submit(self, mut spec: Spec) -> Outcome {
         spec.complete_and_check().map_err(JobError::from)?;
-        self.hints.command = Some(spec.command());
         let client = self.sidecar()?;
         let spool = self.settle_paths(&mut spec)?;
         // Both `protect` lists hold, if the command was given a file of its own.
@@ -180,10 +179,7 @@ impl JobContext {
     }
 
     fn leave_running(&self, report: &Report) -> ExitCode {
-        super::output::aside(format!(
-            "To follow it: slacktide watch {}{}",
-            report.id, self.hints.place
-        ));
+        super::output::aside(format!("To follow it: {}", self.hints.about_job("watch", report.id)));
         self.format.print(report, |report| report.id.to_string());
         ExitCode::SUCCESS
     }
@@ -199,8 +195,8 @@ impl JobContext {
             super::output::aside(format!("error: {error}"));
         } else if report.state.can_resume() {
             super::output::aside(format!(
-                "To go on: slacktide resume {}{}",
-                report.id, self.hints.place
+                "To go on: {}",
+                self.hints.about_job("resume", report.id)
             ));
         }
         if report.state == State::Done { ExitCode::SUCCESS } else { ExitCode::FAILURE }

@@ -4,6 +4,7 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::hints::Hints;
 use super::output::table;
+use crate::keys::CommandLine;
 use crate::sample::{Band, Interval, Memory, PrefixRow, SampleReport, SizeKind};
 use crate::units::{bytes, count, keys, roughly, short_count};
 
@@ -68,7 +69,7 @@ pub(super) fn render(sample: &SampleReport, seconds: f64, hints: &Hints) -> Stri
     sections.extend(sample.memory.as_ref().map(memory));
     for finding in &sample.findings {
         let flags = if finding.command.starts_with("slacktide") {
-            format!("{}{}", hints.server, hints.place)
+            format!(" {}", hints.place).trim_end().to_owned()
         } else {
             String::new()
         };
@@ -179,7 +180,8 @@ fn prefixes(sample: &SampleReport) -> String {
     let is_plain = |row: &PrefixRow, flags: &str| {
         let name = row.prefix.to_string();
         let kind = if name.contains('*') { "match" } else { "prefix" };
-        name.width() <= PREFIX_WIDTH && flags == format!("--{kind} {}", row.prefix.shell_word())
+        name.width() <= PREFIX_WIDTH
+            && flags == CommandLine::default().option(kind, Some(&name)).to_string()
     };
     let special = sample
         .prefixes

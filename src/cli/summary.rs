@@ -36,11 +36,7 @@ pub(super) fn summary(report: &Report, hints: &Hints) -> String {
         lines.extend(report.examples.iter().map(|name| format!("  {name}")));
     }
     if would_change && report.state != State::Failed {
-        let command = hints.command.as_ref().unwrap_or(&report.command);
-        lines.push(format!(
-            "To do it:\n  slacktide {command}{}{} --execute",
-            hints.server, hints.place
-        ));
+        lines.push(format!("To do it:\n  {}", hints.about_job("apply", report.id)));
     }
     lines.join("\n")
 }

@@ -5,7 +5,8 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use serde::Deserialize;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
 
 use super::LogFormat;
 use crate::control::Target;
@@ -26,6 +27,7 @@ pub(super) struct File {
     pub tls_cert: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
     pub target: Option<Target>,
+    #[serde(deserialize_with = "guards")]
     pub protect: Vec<Glob>,
     pub max_rate: Option<std::num::NonZeroU32>,
     pub max_share: Option<crate::units::Percent>,
@@ -43,6 +45,14 @@ pub(super) struct File {
     pub threads: Option<NonZeroUsize>,
     pub drain_timeout: Option<Span>,
     pub log_format: Option<LogFormat>,
+}
+
+fn guards<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Glob>, D::Error> {
+    let globs = Vec::<Glob>::deserialize(input)?;
+    for glob in &globs {
+        glob.check_as_guard().map_err(|why| D::Error::custom(format!("protect {why}")))?;
+    }
+    Ok(globs)
 }
 
 impl File {

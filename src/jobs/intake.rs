@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow};
 
 use super::error::{InvalidRequest, JobError};
 use super::plan::{Plan, Source};
@@ -62,9 +62,11 @@ pub(super) fn make(mut spec: Spec, origin: Origin, folder: &Folder) -> Result<Ne
         _ => None,
     };
     let usual_db = restored.as_ref().map_or(origin.access.address.db, |it| it.header().db);
-    let db = *spec.select.db.get_or_insert(usual_db);
+    // A db of 0 that goes without saying stays out of the commands that the job prints.
+    spec.select.db = spec.select.db.or(Some(usual_db).filter(|db| *db != 0));
+    let db = spec.select.db.unwrap_or(0);
     if let Some(log) = &plan.log {
-        create_log(log, &spec, folder)?;
+        create_log(log, folder)?;
     }
     let written = plan.backup.as_ref().map(|path| {
         Writer::create(disk, path, db)
@@ -74,7 +76,6 @@ pub(super) fn make(mut spec: Spec, origin: Origin, folder: &Folder) -> Result<Ne
     let report = Report {
         id: origin.id,
         task: Some(spec.task),
-        command: spec.command(),
         upstream: origin.access.address.to_string(),
         dry_run: !spec.execute,
         is_from_list: spec.select.keys_from.is_some(),
@@ -82,6 +83,7 @@ pub(super) fn make(mut spec: Spec, origin: Origin, folder: &Folder) -> Result<Ne
         ..Report::default()
     };
     let mut record = Record::new(spec, origin.runner, origin.access, origin.target, report);
+    record.report.command = record.spec.command().then(&record.server_flags()).to_string();
     record.backup = written.transpose()?;
     record.listed = listed;
     if let Some(reader) = &restored {
@@ -103,8 +105,7 @@ fn copy_list(list: &Path, folder: &Folder) -> anyhow::Result<u64> {
     })
 }
 
-fn create_log(log: &Path, spec: &Spec, folder: &Folder) -> anyhow::Result<()> {
-    ensure!(spec.backup.as_deref() != Some(log), "the log and the backup must be two files");
+fn create_log(log: &Path, folder: &Folder) -> anyhow::Result<()> {
     KeyLog::create(&*folder.disk, log)
         .with_context(|| format!("cannot use the log {}", log.display()))
 }

@@ -120,6 +120,7 @@ impl Manager {
 
     fn make(&self, mut spec: Spec) -> Result<(NewJob, Claim), JobError> {
         intake::check(&mut spec, self.runner)?;
+        spec.check_files()?;
         self.check_room()?;
         spec.add_protection(&self.rules.lock().protect);
         let access = self.deployment.dialer().access().clone();

@@ -4,7 +4,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `spec`, `report`, `error`, `plan` | A request, what a job says of itself, and the checked request |
+//! | `spec`, `report`, `error`, `plan`, `request` | A request, what a job says of itself, the checked request, and its check |
 //! | `interrupt`, `round`, `rate` | Why work stops, what becomes of a key, and `--max-rate` |
 //! | `host`, `paced` | The clock, servers and disk that a job is given, and a connection that takes turns |
 //! | `condition` | What a key must be, beyond its name |
@@ -30,6 +30,7 @@ mod paced;
 mod plan;
 mod rate;
 mod report;
+mod request;
 mod round;
 mod rules;
 mod run;
@@ -43,5 +44,5 @@ pub use error::{InvalidRequest, JobError};
 pub use manager::{Manager, Process};
 pub use report::{Forecast, JobId, PolicyRun, Report, ShardReport, State, Stop};
 pub use rules::Rules;
-pub use spec::{Expiry, Limits, Restore, Spec, Task, path_word};
+pub use spec::{Expiry, Limits, Restore, Spec, Task};
 pub use state::{Record, Runner, Store, publish_protection};

@@ -83,15 +83,6 @@ fn refuse_if(is_wrong: bool, why: &str) -> Result<(), InvalidRequest> {
     if is_wrong { Err(InvalidRequest(why.into())) } else { Ok(()) }
 }
 
-impl Spec {
-    /// Only a sample and a restore may leave out which keys they are about.
-    pub fn complete_and_check(&mut self) -> Result<(), InvalidRequest> {
-        let takes_all = matches!(self.task, Task::Sample | Task::Restore);
-        self.select.all |= takes_all && !self.select.names_keys();
-        Plan::new(self).map(drop)
-    }
-}
-
 impl Plan {
     /// A log or a backup must know of a batch even after a power cut.
     pub fn syncs_each_batch(&self) -> bool {

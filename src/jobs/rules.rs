@@ -35,12 +35,14 @@ impl Rules {
 /// Whether `policy` still asks for the changes that the job makes. Its pace may differ.
 fn allows(policy: &Spec, record: &Record) -> bool {
     let job = &record.spec;
-    let db = policy.select.db.or(Some(record.access.address.db));
+    let db = policy.select.db.unwrap_or(record.access.address.db);
+    let in_any_db = |spec: &Spec| Selection { db: None, ..spec.select.clone() };
     let guards =
         |spec: &Spec| (spec.limits.limit, spec.limits.if_unused, spec.limits.accept_unseen);
     let files = |spec: &Spec| (spec.backup.is_some(), spec.log.is_some());
     policy.task == job.task
-        && Selection { db, ..policy.select.clone() } == job.select
+        && in_any_db(policy) == in_any_db(job)
+        && db == job.select.db.unwrap_or(0)
         && policy.expire == job.expire
         && guards(policy) == guards(job)
         && files(policy) == files(job)

@@ -1,12 +1,11 @@
 //! What a job is asked to do. One definition serves the flags, the API and the state files.
 
 use std::num::{NonZeroU32, NonZeroU64};
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::keys::{Glob, Name, Selection};
+use crate::keys::{CommandLine, Glob, Selection};
 use crate::sample::SampleOptions;
 use crate::units::{Percent, Size, Span};
 
@@ -75,10 +74,10 @@ pub struct Limits {
     #[arg(long)]
     pub if_unused: bool,
     /// How long --if-unused watches before the first change [default: 10s]
-    #[arg(long, value_name = "TIME", requires = "if_unused")]
+    #[arg(long, value_name = "TIME")]
     pub watch_for: Option<Span>,
     /// Let --if-unused go on although some clients cannot be seen. A use that it sees still stops the job
-    #[arg(long, requires = "if_unused")]
+    #[arg(long)]
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub accept_unseen: bool,
 }
@@ -160,35 +159,33 @@ impl Spec {
         self.protect.len() > before
     }
 
-    /// The command line that asks for this job, less `slacktide` and `--log`.
-    pub fn command(&self) -> String {
-        let mut words = vec![self.task.name().to_owned()];
-        if let Some(Restore { file, replace, skip_damaged, allow_eviction }) = &self.restore {
-            words.push(path_word(file));
-            words.extend(replace.then(|| "--replace".into()));
-            words.extend(skip_damaged.then(|| "--skip-damaged".into()));
-            words.extend(allow_eviction.then(|| "--allow-eviction".into()));
-        }
-        words.extend(self.select.flags());
-        words.extend(self.backup.as_ref().map(|file| format!("--backup {}", path_word(file))));
-        words.extend(self.backup_max_size.map(|size| format!("--backup-max-size {size}")));
-        if let Some(Expiry { ttl, jitter, shorten }) = &self.expire {
-            words.push(format!("--ttl {ttl}"));
-            words.extend(jitter.map(|jitter| format!("--jitter {jitter}")));
-            words.extend(shorten.then(|| "--shorten".into()));
-        }
-        words.extend(self.sample.iter().flat_map(SampleOptions::flags));
-        let Limits { limit, max_rate, max_share, scan_on, if_unused, watch_for, accept_unseen } =
-            &self.limits;
-        words.extend(if_unused.then(|| "--if-unused".into()));
-        words.extend(watch_for.map(|time| format!("--watch-for {time}")));
-        words.extend(accept_unseen.then(|| "--accept-unseen".into()));
-        words.extend(limit.map(|limit| format!("--limit {limit}")));
-        words.extend(max_rate.map(|rate| format!("--max-rate {rate}")));
-        words.extend(max_share.map(|share| format!("--max-share {share}")));
-        words.extend((*scan_on == ScanOn::Replica).then(|| "--scan-on replica".into()));
-        words.extend(self.execute.then(|| "--execute".into()));
-        words.join(" ")
+    /// The command line that asks for this job, less `slacktide` and the server.
+    pub fn command(&self) -> CommandLine {
+        // `protect` has no flag: it comes from the config.
+        let Self {
+            task,
+            execute,
+            select,
+            limits,
+            expire,
+            sample,
+            restore,
+            backup,
+            backup_max_size,
+            log,
+            protect: _,
+        } = self;
+        CommandLine::default()
+            .word(task.name())
+            .then(&restore.as_ref().map(Restore::flags).unwrap_or_default())
+            .then(&select.flags())
+            .path("backup", backup.as_deref())
+            .option("backup-max-size", *backup_max_size)
+            .then(&expire.as_ref().map(Expiry::flags).unwrap_or_default())
+            .then(&sample.as_ref().map(SampleOptions::flags).unwrap_or_default())
+            .then(&limits.flags())
+            .path("log", log.as_deref())
+            .switch("execute", *execute)
     }
 
     /// The files that it reads and writes, but for its key list.
@@ -200,7 +197,38 @@ impl Spec {
     }
 }
 
-/// A path as one word for a shell.
-pub fn path_word(path: &Path) -> String {
-    Name(path.as_os_str().as_bytes().into()).shell_word()
+impl Expiry {
+    fn flags(&self) -> CommandLine {
+        let Self { ttl, jitter, shorten } = *self;
+        CommandLine::default()
+            .option("ttl", Some(ttl))
+            .option("jitter", jitter)
+            .switch("shorten", shorten)
+    }
+}
+
+impl Limits {
+    fn flags(&self) -> CommandLine {
+        let Self { limit, max_rate, max_share, scan_on, if_unused, watch_for, accept_unseen } =
+            *self;
+        CommandLine::default()
+            .switch("if-unused", if_unused)
+            .option("watch-for", watch_for)
+            .switch("accept-unseen", accept_unseen)
+            .option("limit", limit)
+            .option("max-rate", max_rate)
+            .option("max-share", max_share)
+            .option("scan-on", (scan_on == ScanOn::Replica).then_some("replica"))
+    }
+}
+
+impl Restore {
+    fn flags(&self) -> CommandLine {
+        let Self { file, replace, skip_damaged, allow_eviction } = self;
+        CommandLine::default()
+            .file(file)
+            .switch("replace", *replace)
+            .switch("skip-damaged", *skip_damaged)
+            .switch("allow-eviction", *allow_eviction)
+    }
 }

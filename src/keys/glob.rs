@@ -89,6 +89,12 @@ impl Glob {
             && self.tokens.iter().all(|token| matches!(token, Token::AnyRun | Token::AnyByte))
     }
 
+    /// The one name that it matches, if it has no wildcard.
+    pub fn only_name(&self) -> Option<Vec<u8>> {
+        let is_literal = self.tokens.iter().all(|token| matches!(token, Token::Byte(_)));
+        is_literal.then(|| self.literal_start())
+    }
+
     /// The bytes that every match starts with.
     pub(super) fn literal_start(&self) -> Vec<u8> {
         self.literals().next().unwrap_or_default()

@@ -1,18 +1,20 @@
 //! Key names as bytes: how they are written, matched and selected.
 
+mod command_line;
 mod glob;
 mod list;
 mod matcher;
 mod name;
 mod selection;
 mod set;
+mod slips;
 
+pub use command_line::CommandLine;
 pub use glob::{Glob, push_literal};
 pub use list::{ListError, ListReader};
 pub use matcher::{Matcher, Verdict};
 pub use name::{Name, printable, write_line};
-pub use selection::{KeyType, Selection};
-
+pub use selection::{KeyType, QuotedFlags, Selection};
 pub use set::KeySet;
 
 /// A key's name.

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::units::serde_as_text;
 
+/// What people put between the words of a name.
+pub const SEPARATORS: &[u8] = b":_/.-|#";
 const LONGEST_EXAMPLE: usize = 200;
 const ESCAPES: [(u8, u8); 7] = [
     (b'\\', b'\\'),
@@ -57,13 +59,12 @@ impl Name {
         }
     }
 
-    /// One word that gives these bytes to a command in bash or zsh.
-    pub fn shell_word(&self) -> String {
-        if self.0.iter().all(|byte| (b' '..=b'~').contains(byte)) {
-            let text = String::from_utf8_lossy(&self.0);
-            shlex::try_quote(&text).expect("printable text has no NUL").into_owned()
+    /// Reads a name as it is shown, whether or not a shell has taken its quotes away.
+    pub fn from_quoted(text: &[u8]) -> Result<Self, &'static str> {
+        if text.starts_with(b"\"") {
+            Self::read(text)
         } else {
-            format!("$'{}'", self.0.escape_ascii())
+            Self::read(&[b"\"", text, b"\""].concat())
         }
     }
 }
@@ -205,11 +206,5 @@ mod tests {
             let text = Name(format!("a{letter}").into()).to_string();
             assert!(text.is_ascii(), "{text:?}");
         }
-    }
-
-    #[test]
-    fn shell_words_stay_one_inert_word() {
-        assert_eq!(Name(b"a $(b)".to_vec()).shell_word(), "'a $(b)'");
-        assert_eq!(Name(b"it's\x1b\n".to_vec()).shell_word(), r"$'it\'s\x1b\n'");
     }
 }

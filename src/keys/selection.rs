@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use serde::{Deserialize, Serialize};
 
-use super::{Glob, Name};
+use super::{CommandLine, Glob, Name};
 use crate::units::{Size, Span};
 
 /// The server's idle clock wraps after 2^24 seconds.
@@ -52,6 +52,34 @@ pub struct Selection {
     /// The database [default: the one in the upstream URL, or 0]
     #[arg(long, value_name = "N")]
     pub db: Option<u32>,
+}
+
+/// The selection's names in a spelling that gets any byte through a shell.
+#[derive(Debug, Default, Clone, clap::Args)]
+#[command(next_help_heading = "Selection")]
+pub struct QuotedFlags {
+    /// As --prefix, with the escapes that names are shown with, such as '\xac\xed\x00'
+    #[arg(long, value_name = "TEXT", value_parser = quoted_parser())]
+    quoted_prefix: Vec<Name>,
+    /// As --match, with those escapes
+    #[arg(long, value_name = "GLOB", value_parser = quoted_parser().try_map(Glob::try_from))]
+    quoted_match: Vec<Glob>,
+    /// As --exclude, with those escapes
+    #[arg(long, value_name = "GLOB", value_parser = quoted_parser().try_map(Glob::try_from))]
+    quoted_exclude: Vec<Glob>,
+}
+
+impl QuotedFlags {
+    pub fn add_to(self, mut select: Selection) -> Selection {
+        select.prefix.extend(self.quoted_prefix);
+        select.patterns.extend(self.quoted_match);
+        select.exclude.extend(self.quoted_exclude);
+        select
+    }
+}
+
+fn quoted_parser() -> impl TypedValueParser<Value = Name> {
+    OsStringValueParser::new().try_map(|argument| Name::from_quoted(&argument.into_vec()))
 }
 
 fn name(argument: OsString) -> Name {
@@ -153,24 +181,32 @@ impl Selection {
         Ok(())
     }
 
-    /// The flags that give this selection, quoted for a shell.
-    pub fn flags(&self) -> Vec<String> {
-        let flag = |flag: &str, value: &Name| {
-            // After a space, a value with a leading hyphen would be taken for a flag.
-            let joint = if value.0.starts_with(b"-") { '=' } else { ' ' };
-            format!("--{flag}{joint}{}", value.shell_word())
-        };
-        let mut flags: Vec<String> = self.prefix.iter().map(|text| flag("prefix", text)).collect();
-        flags.extend(self.patterns.iter().map(|glob| flag("match", glob.text())));
-        flags.extend(self.keys_from.iter().map(|path| flag("keys-from", &name(path.into()))));
-        flags.extend(self.all.then(|| "--all".into()));
-        flags.extend(self.exclude.iter().map(|glob| flag("exclude", glob.text())));
-        flags.extend(self.key_type.map(|key_type| format!("--type {}", key_type.name())));
-        flags.extend(self.no_ttl.then(|| "--no-ttl".into()));
-        flags.extend(self.idle_over.map(|idle| format!("--idle-over {idle}")));
-        flags.extend(self.trust_idle.then(|| "--trust-idle".into()));
-        flags.extend(self.larger_than.map(|size| format!("--larger-than {size}")));
-        flags.extend(self.db.filter(|db| *db != 0).map(|db| format!("--db {db}")));
-        flags
+    /// The flags that give this selection.
+    pub fn flags(&self) -> CommandLine {
+        let Self {
+            prefix,
+            patterns,
+            keys_from,
+            all,
+            exclude,
+            key_type,
+            no_ttl,
+            idle_over,
+            trust_idle,
+            larger_than,
+            db,
+        } = self;
+        CommandLine::default()
+            .names("prefix", prefix)
+            .names("match", patterns.iter().map(Glob::text))
+            .path("keys-from", keys_from.as_deref())
+            .switch("all", *all)
+            .names("exclude", exclude.iter().map(Glob::text))
+            .option("type", key_type.map(KeyType::name))
+            .switch("no-ttl", *no_ttl)
+            .option("idle-over", *idle_over)
+            .switch("trust-idle", *trust_idle)
+            .option("larger-than", *larger_than)
+            .option("db", *db)
     }
 }

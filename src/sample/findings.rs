@@ -92,7 +92,7 @@ fn long_idle(report: &SampleReport, select: &Selection) -> Option<Finding> {
             percent(share),
             bytes(idle)
         ),
-        command: format!("slacktide sample {} --idle-over 30d", select.flags().join(" ")),
+        command: format!("slacktide sample {} --idle-over 30d", select.flags()),
     })
 }
 

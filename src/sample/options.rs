@@ -5,6 +5,7 @@ use std::num::NonZeroU64;
 use serde::{Deserialize, Serialize};
 
 use super::ranges::{Range, doubling};
+use crate::keys::CommandLine;
 use crate::units::Size;
 
 const DEFAULT_SAMPLES: u64 = 10_000;
@@ -19,7 +20,7 @@ pub struct SampleOptions {
     #[arg(long, value_name = "N")]
     pub samples: Option<NonZeroU64>,
     /// Look at every key, for exact figures
-    #[arg(long, conflicts_with = "samples")]
+    #[arg(long)]
     pub full: bool,
     /// What size ranges go by
     #[arg(long, value_name = "KIND", default_value = "memory")]
@@ -28,7 +29,7 @@ pub struct SampleOptions {
     #[arg(long, value_name = "SIZE")]
     pub size_step: Option<Size>,
     /// Where those ranges end, such as 1300 [default: after 26 steps]
-    #[arg(long, value_name = "SIZE", requires = "size_step")]
+    #[arg(long, value_name = "SIZE")]
     pub size_max: Option<Size>,
 }
 
@@ -58,15 +59,14 @@ impl SampleOptions {
         }
     }
 
-    pub fn flags(&self) -> Vec<String> {
-        let flags = [
-            self.samples.map(|samples| format!("--samples {samples}")),
-            self.full.then(|| "--full".into()),
-            (self.size == SizeKind::Length).then(|| "--size length".into()),
-            self.size_step.map(|step| format!("--size-step {step}")),
-            self.size_max.map(|max| format!("--size-max {max}")),
-        ];
-        flags.into_iter().flatten().collect()
+    pub fn flags(&self) -> CommandLine {
+        let Self { samples, full, size, size_step, size_max } = *self;
+        CommandLine::default()
+            .option("samples", samples)
+            .switch("full", full)
+            .option("size", (size == SizeKind::Length).then_some("length"))
+            .option("size-step", size_step)
+            .option("size-max", size_max)
     }
 
     pub(super) fn size_range(&self, size: u64) -> Range {

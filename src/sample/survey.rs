@@ -161,7 +161,7 @@ impl Survey {
         PrefixRow {
             prefix: Name(name),
             selection: selection_of(group, groups, select)
-                .map(|selection| selection.flags().join(" ")),
+                .map(|selection| selection.flags().to_string()),
             keys: design.keys(group.stats.keys),
             bytes: (!self.lacks_memory).then(|| design.bytes(&group.stats)),
             no_ttl_share: group.stats.share_without_ttl(),

@@ -155,7 +155,8 @@ impl fmt::Display for Address {
             let options: Vec<_> =
                 options.into_iter().chain(db.map(|db| format!("db={db}"))).collect();
             let mark = if options.is_empty() { "" } else { "?" };
-            return write!(out, "unix://{}{mark}{}", path.display(), options.join("&"));
+            let url = Url::from_file_path(path).map_err(|()| fmt::Error)?;
+            return write!(out, "unix://{}{mark}{}", url.path(), options.join("&"));
         }
         let hosts: Vec<_> = self.endpoints.iter().map(Endpoint::to_string).collect();
         write!(
@@ -184,6 +185,7 @@ mod tests {
             ("redis://[::1]/2", "redis://[::1]:6379/2", None),
             ("redis://s3cret@h", "redis://h:6379", Some("s3cret")),
             ("rediss://ops:p%40/#@x@h:1/", "rediss://ops:@h:1", Some("p@/#@x")),
+            ("unix:///run/a%3Fb%25.sock", "unix:///run/a%3Fb%25.sock", None),
             ("unix:///run/r.sock?db=3&password=pw", "unix:///run/r.sock?db=3", Some("pw")),
             (
                 "redis+sentinel://:pw@a,b:1/main/4",

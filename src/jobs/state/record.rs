@@ -16,7 +16,8 @@ use crate::backup::Header;
 use crate::control::Target;
 use crate::jobs::report::{Report, State};
 use crate::jobs::spec::{Spec, Task};
-use crate::upstream::Access;
+use crate::keys::CommandLine;
+use crate::upstream::{Access, TlsFiles};
 
 const VERSION: u32 = 2;
 const MOST_NOTES: usize = 16;
@@ -128,6 +129,21 @@ impl Record {
             return serde_json::from_value(migrated).context(DAMAGED);
         }
         serde_json::from_str(job.get()).context(DAMAGED)
+    }
+
+    /// The flags that lead another command to this job's server. A sidecar's job needs none.
+    pub fn server_flags(&self) -> CommandLine {
+        if self.runner == Runner::Sidecar {
+            return CommandLine::default();
+        }
+        let Access { address, password_file, tls: TlsFiles { ca, cert, key } } = &self.access;
+        CommandLine::default()
+            .option("upstream", Some(address))
+            .option("target", Some(self.target).filter(|target| *target != Target::Auto))
+            .path("password-file", password_file.as_deref())
+            .path("tls-ca", ca.as_deref())
+            .path("tls-cert", cert.as_deref())
+            .path("tls-key", key.as_deref())
     }
 
     pub(in crate::jobs) fn note(&mut self, note: String) {

@@ -1,0 +1,142 @@
+//! Patterns that are valid, but were most likely meant as something else.
+
+use super::name::SEPARATORS;
+use super::{Glob, Name};
+
+/// What a backslash has escaped is meant as it stands, and is no sign of a slip.
+fn unescaped_signs(text: &[u8]) -> String {
+    let mut signs = String::new();
+    let mut rest = text;
+    loop {
+        let sign;
+        (sign, rest) = match rest {
+            [] => return signs,
+            [b'\\', b'x', high, low, after @ ..]
+                if high.is_ascii_hexdigit() && low.is_ascii_hexdigit() =>
+            {
+                (BYTE_ESCAPE, after)
+            }
+            [b'\\', b'd' | b'w', after @ ..] => (REGEX_CLASS, after),
+            [b'\\', _, after @ ..] => (ESCAPED, after),
+            [byte, after @ ..] => (char::from(*byte), after),
+        };
+        signs.push(sign);
+    }
+}
+
+// No byte turns into these.
+const BYTE_ESCAPE: char = '\u{100}';
+const REGEX_CLASS: char = '\u{101}';
+const ESCAPED: char = '\u{102}';
+
+/// `billing.*` is left out, since it is also a glob for names with dots.
+pub fn is_regex_like(text: &[u8]) -> bool {
+    let signs = unescaped_signs(text);
+    let marks = [":.*", "_.*", "/.*", "-.*", ".+", "]+", "]{"];
+    let has_choice = signs.split_once('(').is_some_and(|(_, rest)| {
+        rest.split_once(')').is_some_and(|(inside, _)| inside.contains('|'))
+    });
+    signs.starts_with('^')
+        || signs.starts_with(".*")
+        || signs.ends_with('$')
+        || signs.contains(REGEX_CLASS)
+        || marks.iter().any(|mark| signs.contains(mark))
+        || has_choice
+}
+
+/// Whether it has `\x00` or the like, as names are shown.
+pub fn has_byte_escape(text: &[u8]) -> bool {
+    unescaped_signs(text).contains(BYTE_ESCAPE)
+}
+
+impl Glob {
+    /// A selection that matches nothing does no harm, but `protect` or `--exclude` that matches
+    /// nothing loses keys.
+    pub fn check_as_guard(&self) -> Result<(), String> {
+        let text = &self.text().0;
+        let signs = unescaped_signs(text);
+        let is_one_name = self.only_name().is_some();
+        let ends_like_a_prefix = signs.ends_with(|last: char| {
+            last == '%' || u8::try_from(last).is_ok_and(|last| SEPARATORS.contains(&last))
+        });
+        let slip = if has_byte_escape(text) {
+            "a pattern has no \\x escapes: use --quoted-exclude, or in TOML and JSON put the \
+             whole pattern in double quotes"
+                .into()
+        } else if is_regex_like(text) {
+            "it looks like a regular expression, but it is read as a glob, where * is any text"
+                .into()
+        } else if is_one_name && ends_like_a_prefix {
+            let stem = text.strip_suffix(b"%").unwrap_or(text);
+            let prefix = Name([stem, b"*"].concat());
+            format!("it looks like a prefix, but it matches only that one name: write {prefix}")
+        } else if ["*,", "* ", "*|", "*;"].iter().any(|joint| signs.contains(joint)) {
+            "it looks like several patterns: give each by itself".into()
+        } else if signs.starts_with(' ') || signs.ends_with(' ') {
+            "it has a space at its start or end".into()
+        } else if signs.starts_with('\'') || text.starts_with("“".as_bytes()) {
+            "the quotes are part of the pattern: remove them".into()
+        } else {
+            return Ok(());
+        };
+        Err(format!(
+            "{self} would guard next to nothing, since {slip}. If it is meant as it stands, put \
+             a backslash before its punctuation"
+        ))
+    }
+
+    /// Whether `key` looks as if this pattern, which is one whole name, was meant as its prefix.
+    pub fn seems_meant_for(&self, key: &[u8]) -> bool {
+        let name = &self.text().0;
+        let next = key.strip_prefix(&name[..]).and_then(<[u8]>::first);
+        next.is_some_and(|next| SEPARATORS.contains(next))
+            && self.only_name().as_ref() == Some(name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check(text: &str) -> Result<(), String> {
+        Glob::try_from(Name(text.into())).unwrap().check_as_guard()
+    }
+
+    #[test]
+    fn a_guard_that_would_guard_nothing_is_refused_with_its_cause() {
+        for (text, cause) in [
+            ("billing:", "write billing:*"),
+            ("billing_", "write billing_*"),
+            ("app/billing/", "prefix"),
+            ("billing:%", "write billing:*"),
+            ("^billing:", "regular expression"),
+            ("billing:.*", "regular expression"),
+            ("*:lock$", "regular expression"),
+            (r"user:\d+", "regular expression"),
+            ("(a|b):*", "regular expression"),
+            ("a:*,b:*", "several"),
+            ("a:* b:*", "several"),
+            (" billing:*", "space"),
+            ("'billing:*'", "quotes"),
+            (r"\xac\xed*", "--quoted-exclude"),
+        ] {
+            assert!(check(text).unwrap_err().contains(cause), "{text}");
+        }
+    }
+
+    #[test]
+    fn real_guards_and_escaped_ones_pass() {
+        for text in [
+            "billing:*",
+            "user:1",
+            "*:",
+            "billing.*",
+            "\"user:*\"",
+            r"billing\:",
+            r"\^a*",
+            r"a\\d*",
+        ] {
+            assert_eq!(check(text), Ok(()), "{text}");
+        }
+    }
+}
