@@ -31,7 +31,9 @@ pub(super) async fn require_token(
         request.uri().query().filter(|_| path == "/").and_then(|query| query.strip_prefix("key="));
     let offered = in_link.map(str::as_bytes).or(bearer).unwrap_or_default();
     let is = |secret: &str| bool::from(offered.ct_eq(secret.as_bytes()));
-    let suits_the_page = request.method() == Method::GET || path.starts_with("/v1/jobs/");
+    let controls_a_job = path.starts_with("/v1/jobs/")
+        && ["/pause", "/resume", "/cancel"].iter().any(|verb| path.ends_with(verb));
+    let suits_the_page = request.method() == Method::GET || controls_a_job;
     if is(&api.token) || (is(&api.page_key) && suits_the_page) {
         return next.run(request).await;
     }

@@ -1,8 +1,10 @@
 //! The routes.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::body::Bytes;
 use axum::extract::rejection::JsonRejection;
 use axum::extract::{DefaultBodyLimit, Path, Query, State};
 use axum::http::StatusCode;
@@ -16,7 +18,7 @@ use super::presence::random_token;
 use super::view::View;
 use super::{Status, access, metrics, page};
 use crate::control::Target;
-use crate::jobs::{JobError, JobId, Manager, Report, Spec, Stop};
+use crate::jobs::{JobError, JobId, Manager, Report, Request, Spec, Stop};
 use crate::proxy::{ClientInfo, Proxy};
 use crate::upstream::{Endpoint, Tuning};
 
@@ -35,6 +37,12 @@ pub struct Api {
 #[serde(deny_unknown_fields)]
 pub(super) struct NewTarget {
     pub target: Target,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct ApplyOptions {
+    pub log: Option<PathBuf>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -99,6 +107,7 @@ pub fn router(api: Arc<Api>) -> Router {
         .route("/v1/clients", get(clients))
         .route("/v1/jobs", get(jobs).post(submit))
         .route("/v1/jobs/{id}", get(job))
+        .route("/v1/jobs/{id}/apply", post(apply))
         .route("/v1/jobs/{id}/{verb}", post(control))
         .fallback(async || Problem(StatusCode::NOT_FOUND, "no such route".into()))
         .layer(middleware::from_fn_with_state(api.clone(), access::require_token));
@@ -154,7 +163,17 @@ async fn jobs(State(api): Shared) -> Reply<Vec<Report>> {
 
 async fn submit(State(api): Shared, body: Result<Json<Spec>, JsonRejection>) -> Reply<Report> {
     let Json(spec) = body?;
-    blocking(move || api.check_not_stopping().and_then(|()| api.manager.submit(spec, None))).await
+    start(api, Request::New(spec.into(), None)).await
+}
+
+async fn apply(State(api): Shared, Path(dry_run): Path<JobId>, body: Bytes) -> Reply<Report> {
+    let options = if body.is_empty() { Json::default() } else { Json::from_bytes(&body)? };
+    let Json(ApplyOptions { log }) = options;
+    start(api, Request::Apply { dry_run, log }).await
+}
+
+async fn start(api: Arc<Api>, request: Request) -> Reply<Report> {
+    blocking(move || api.check_not_stopping().and_then(|()| api.manager.submit(request))).await
 }
 
 #[derive(Deserialize)]

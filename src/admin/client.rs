@@ -1,6 +1,6 @@
 //! Calls the API of the sidecar that a state directory names.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use ureq::http::{Method, Request, StatusCode};
 
-use super::api::{ErrorBody, NewTarget, Verb};
+use super::api::{ApplyOptions, ErrorBody, NewTarget, Verb};
 use super::{Presence, Status};
 use crate::control::Target;
 use crate::jobs::{InvalidRequest, JobError, JobId, Report, Spec};
@@ -60,6 +60,11 @@ impl Client {
 
     pub fn submit(&self, spec: &Spec) -> Result<Report, CallError> {
         self.call(Method::POST, "jobs", Some(spec), SUBMIT_TIMEOUT)
+    }
+
+    pub fn apply(&self, dry_run: JobId, log: Option<PathBuf>) -> Result<Report, CallError> {
+        let route = format!("jobs/{dry_run}/apply");
+        self.call(Method::POST, &route, Some(ApplyOptions { log }), SUBMIT_TIMEOUT)
     }
 
     pub fn reports(&self) -> Result<Vec<Report>, CallError> {

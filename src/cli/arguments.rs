@@ -72,6 +72,16 @@ pub(super) enum Command {
         #[command(flatten)]
         job: JobFlags,
     },
+    /// Do what a dry run has shown: the same server, db, selection, protection and files
+    Apply {
+        /// The dry run's id
+        id: JobId,
+        /// List every key that is changed in this new file; - is stdout [default: beside the dry run's log, if it had one]
+        #[arg(long, value_name = "FILE")]
+        log: Option<PathBuf>,
+        #[command(flatten)]
+        attach: AttachFlags,
+    },
     /// Show latency, the target and what is running
     Status(Json),
     /// List jobs
@@ -113,7 +123,7 @@ pub(super) struct ChangeFlags {
     /// Make the changes
     #[arg(long)]
     pub execute: bool,
-    /// List every key that is changed, or in a dry run matched, in this new file
+    /// List every key that is changed, or in a dry run matched, in this new file; - is stdout
     #[arg(long, value_name = "FILE")]
     pub log: Option<PathBuf>,
 }
@@ -161,4 +171,5 @@ pub(super) struct Json {
 pub(super) struct Typed {
     pub upstream: bool,
     pub target: bool,
+    pub login: bool,
 }

@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::CommandFactory;
 
 use super::arguments::{Arguments, ChangeFlags, Command, JobFlags, OneJob, Typed};
@@ -66,6 +67,9 @@ pub(super) fn run(Arguments { command, place }: Arguments, typed: Typed) -> Outc
             };
             return JobContext::new(flags, job.attach, typed)?.submit(spec);
         }
+        Command::Apply { id, log, attach } => {
+            return JobContext::new(flags, attach, typed)?.apply(id, log);
+        }
         Command::Resume { id, attach } => return JobContext::new(flags, attach, typed)?.resume(id),
         Command::Watch(job) => return JobContext::observer(&flags, job.format)?.watch(job.id),
         Command::Pause(job) => stop(job, Stop::Pause)?,
@@ -95,6 +99,9 @@ pub(super) fn run(Arguments { command, place }: Arguments, typed: Typed) -> Outc
             })?;
             config.access().map(Dialer::new).transpose()?;
             server_config(&config.serve.tls)?;
+            for (name, policy) in &config.policies {
+                policy.check_files().with_context(|| format!("policy {name}"))?;
+            }
             output::result(format!("{} is valid", file.display()));
         }
         Command::Completions { shell } => {

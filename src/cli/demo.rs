@@ -54,7 +54,12 @@ pub(super) fn run(keys: u64) -> Outcome<()> {
         let id = client
             .submit(&Spec { execute: true, ..Spec::new(Task::Purge, select, Limits::default()) })?
             .id;
-        follow(&Backend::Sidecar(Box::new(client), Store::new(state_dir.path())), id, &interruption)
+        follow(
+            &Backend::Sidecar(Box::new(client), Store::new(state_dir.path())),
+            id,
+            &interruption,
+            || {},
+        )
     });
     let report = report?;
     if report.changed != keys {

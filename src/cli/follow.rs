@@ -79,8 +79,13 @@ pub(super) fn despite_stalled_output<T>(
     })
 }
 
-/// An interruption pauses the job.
-pub(super) fn follow(backend: &Backend, id: JobId, interruption: &Interruption) -> Outcome<Report> {
+/// An interruption pauses the job. `meanwhile` is called about ten times a second.
+pub(super) fn follow(
+    backend: &Backend,
+    id: JobId,
+    interruption: &Interruption,
+    mut meanwhile: impl FnMut(),
+) -> Outcome<Report> {
     let (mut progress, mut last_running) = (Progress::new(), None);
     loop {
         if interruption.has_come() {
@@ -98,6 +103,7 @@ pub(super) fn follow(backend: &Backend, id: JobId, interruption: &Interruption) 
             && last_running.is_none_or(|last: Instant| last.elapsed() < RESTART_GRACE);
         match report.state {
             State::Running => {
+                meanwhile();
                 progress.show(&report);
                 last_running = Some(Instant::now());
             }

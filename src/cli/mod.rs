@@ -8,7 +8,9 @@ mod failure;
 mod follow;
 mod hints;
 mod job_commands;
+mod log_stream;
 mod output;
+mod paths;
 mod progress;
 mod sample;
 mod status;
@@ -31,6 +33,12 @@ pub fn main() -> ExitCode {
                 && given.value_source(flag) == Some(ValueSource::CommandLine)
         })
     };
-    let typed = Typed { upstream: was_typed("upstream"), target: was_typed("target") };
+    let typed = Typed {
+        upstream: was_typed("upstream"),
+        target: was_typed("target"),
+        login: ["user", "password_file", "tls_ca", "tls_cert", "tls_key"]
+            .into_iter()
+            .any(was_typed),
+    };
     commands::run(arguments, typed).unwrap_or_else(Failure::report)
 }

@@ -18,6 +18,7 @@ use crate::units::Span;
 use crate::upstream::{Access, Address, Endpoint, Secret, TlsFiles, Tuning};
 use file::File;
 
+const UPSTREAM_VARIABLE: &str = "SLACKTIDE_UPSTREAM";
 pub const PASSWORD_VARIABLE: &str = "SLACKTIDE_PASSWORD";
 
 /// More relay threads than this would outrun any one server.
@@ -84,6 +85,7 @@ impl Config {
         let address = upstream
             .upstream
             .map(|url| url.reveal().parse().map_err(|why| anyhow!("the upstream URL: {why}")));
+        let address = address.transpose()?.map(|address| with_known_password(address, &file));
         let variable =
             std::env::var(PASSWORD_VARIABLE).ok().filter(|password| !password.is_empty());
         let password = match &upstream.password_file {
@@ -95,7 +97,7 @@ impl Config {
             state_dir: path(place.state_dir, file.state_dir)?
                 .or_else(user_state)
                 .context("no home directory: give --state-dir")?,
-            upstream: address.transpose()?.or(file.upstream),
+            upstream: address.or(file.upstream),
             login: Login {
                 user: upstream.user.or(file.user),
                 password,
@@ -161,7 +163,29 @@ impl Config {
     }
 }
 
+/// A command that slacktide has printed names its server with no password. The same URL in the
+/// variable or in the file may have one.
+fn with_known_password(mut address: Address, file: &File) -> Address {
+    let variable = std::env::var(UPSTREAM_VARIABLE).ok().and_then(|url| url.parse().ok());
+    let mut known = variable.iter().chain(&file.upstream);
+    let same = known.find(|it: &&Address| it.is_same_place(&address) && it.user == address.user);
+    address.password = address.password.or_else(|| same?.password.clone());
+    address
+}
+
 impl Login {
+    /// Only what `stored` lacks, for a server that this login was not written for.
+    pub fn fill_gaps(&self, stored: Access) -> Access {
+        let completed = self.complete(stored.clone());
+        let tls =
+            if stored.tls == TlsFiles::default() { completed.tls } else { stored.tls.clone() };
+        if stored.password_file.is_some() {
+            Access { tls, ..stored }
+        } else {
+            Access { tls, ..completed }
+        }
+    }
+
     /// Fills in what the URL leaves out, and replaces stored files with those that are given now.
     pub fn complete(&self, mut access: Access) -> Access {
         access.address.user = access.address.user.or(self.user.clone());

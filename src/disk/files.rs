@@ -3,7 +3,7 @@
 use std::fs::{DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub fn private() -> OpenOptions {
     let mut options = File::options();
@@ -49,4 +49,15 @@ pub fn lock(path: &Path) -> io::Result<Option<File>> {
 pub fn is_locked(path: &Path) -> bool {
     File::open(path)
         .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
+/// Where the absolute `path` leads, if that is one of the process's own streams, as `/dev/stdout`
+/// is. Such a path means something else to each process.
+pub fn own_descriptor(path: &Path) -> Option<PathBuf> {
+    const MOST_LINKS: usize = 40;
+    const OWN: [&str; 6] =
+        ["/dev/stdin", "/dev/stdout", "/dev/stderr", "/dev/tty", "/dev/fd", "/proc/self"];
+    let follow = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
+    let mut links = std::iter::successors(Some(path.to_owned()), follow).take(MOST_LINKS);
+    links.find(|link| OWN.iter().any(|own| link.starts_with(own)))
 }

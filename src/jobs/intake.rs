@@ -1,30 +1,36 @@
 //! Turns a request into a new job on disk. It reads what the job will read, and makes what it will
 //! write, before anything is changed.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 
+use super::apply::{DryRun, log_beside};
 use super::error::{InvalidRequest, JobError};
 use super::plan::{Plan, Source};
 use super::report::{JobId, Report};
 use super::source::import_list;
-use super::spec::Spec;
+use super::spec::{CALLER, Spec};
 use super::state::{Folder, KeyLog, Record, Runner};
-use crate::backup::{Reader, Writer};
+use crate::backup::{OnDamage, Reader, Writer};
 use crate::control::Target;
 use crate::disk::Opening;
 use crate::keys::ListError;
 use crate::upstream::Access;
 
+/// A command keeps a list from a pipe under this name in the state directory, for the job to read.
+pub const PIPED_LIST_PREFIX: &str = "piped-keys-";
+
 /// Where a job is made.
-pub(super) struct Origin {
+pub(super) struct Origin<'a> {
     pub id: JobId,
     pub runner: Runner,
     pub access: Access,
     pub target: Target,
+    /// The dry run that it carries out.
+    pub dry_run: Option<&'a DryRun>,
 }
 
 pub(super) struct NewJob {
@@ -40,11 +46,6 @@ pub(super) fn check(spec: &mut Spec, runner: Runner) -> Result<(), InvalidReques
         let why = "--if-unused needs a sidecar: with no proxy, no client can be seen";
         return Err(InvalidRequest(why.into()));
     }
-    if spec.paths().any(|path| path.is_relative())
-        || spec.select.keys_from.iter().any(|path| path.is_relative())
-    {
-        return Err(InvalidRequest("paths must be absolute".into()));
-    }
     Ok(())
 }
 
@@ -52,38 +53,52 @@ pub(super) fn check(spec: &mut Spec, runner: Runner) -> Result<(), InvalidReques
 pub(super) fn make(mut spec: Spec, origin: Origin, folder: &Folder) -> Result<NewJob, JobError> {
     let disk = &*folder.disk;
     let plan = Plan::new(&spec)?;
-    let list = spec.select.keys_from.as_deref();
-    let listed = list.map(|list| copy_list(list, folder)).transpose()?;
+    let list = match origin.dry_run {
+        Some(dry_run) => spec.select.keys_from.as_ref().map(|_| dry_run.claim.folder.list()),
+        None => spec.select.keys_from.clone(),
+    };
+    let listed = list.map(|list| copy_list(&list, folder)).transpose()?;
+    if let Some(list) = spec.select.keys_from.as_mut().filter(|list| is_piped(list, folder)) {
+        disk.remove(list);
+        *list = CALLER.into();
+    }
     let restored = match &plan.source {
-        Source::Backup { file, on_damage } => Some(Arc::new(
-            Reader::open(disk, file, *on_damage)
-                .with_context(|| format!("cannot read the backup {}", file.display()))?,
-        )),
+        Source::Backup { file, on_damage } => {
+            Some(Arc::new(open_backup(file, *on_damage, origin.dry_run, folder)?))
+        }
         _ => None,
     };
     let usual_db = restored.as_ref().map_or(origin.access.address.db, |it| it.header().db);
     // A db of 0 that goes without saying stays out of the commands that the job prints.
     spec.select.db = spec.select.db.or(Some(usual_db).filter(|db| *db != 0));
     let db = spec.select.db.unwrap_or(0);
-    if let Some(log) = &plan.log {
+
+    let report = Report {
+        id: origin.id,
+        task: Some(spec.task),
+        upstream: origin.access.address.to_string(),
+        db,
+        dry_run: !spec.execute,
+        is_from_list: spec.select.keys_from.is_some(),
+        created: Some(SystemTime::now()),
+        applies: origin.dry_run.map(|dry_run| dry_run.claim.id),
+        ..Report::default()
+    };
+    let mut record = Record::new(spec, origin.runner, origin.access, origin.target, report);
+    record.report.command = record.spec.command().then(&record.server_flags()).to_string();
+    if record.is_dry_run() {
+        note_what_apply_will_do(&mut record);
+    }
+    if let Some(log) = &mut record.spec.log {
+        if log == Path::new(CALLER) {
+            *log = folder.callers_log();
+        }
         create_log(log, folder)?;
     }
     let written = plan.backup.as_ref().map(|path| {
         Writer::create(disk, path, db)
             .with_context(|| format!("cannot make the backup {}", path.display()))
     });
-
-    let report = Report {
-        id: origin.id,
-        task: Some(spec.task),
-        upstream: origin.access.address.to_string(),
-        dry_run: !spec.execute,
-        is_from_list: spec.select.keys_from.is_some(),
-        created: Some(SystemTime::now()),
-        ..Report::default()
-    };
-    let mut record = Record::new(spec, origin.runner, origin.access, origin.target, report);
-    record.report.command = record.spec.command().then(&record.server_flags()).to_string();
     record.backup = written.transpose()?;
     record.listed = listed;
     if let Some(reader) = &restored {
@@ -92,6 +107,40 @@ pub(super) fn make(mut spec: Spec, origin: Origin, folder: &Folder) -> Result<Ne
         record.listed = Some(reader.keys());
     }
     Ok(NewJob { record, restored })
+}
+
+fn is_piped(list: &Path, folder: &Folder) -> bool {
+    let name = list.strip_prefix(folder.state_dir());
+    name.is_ok_and(|name| name.to_string_lossy().starts_with(PIPED_LIST_PREFIX))
+}
+
+fn open_backup(
+    file: &Path,
+    on_damage: OnDamage,
+    dry_run: Option<&DryRun>,
+    folder: &Folder,
+) -> anyhow::Result<Reader> {
+    let reader = Reader::open(&*folder.disk, file, on_damage)
+        .with_context(|| format!("cannot read the backup {}", file.display()))?;
+    if let Some(DryRun { record, claim }) = dry_run {
+        ensure!(
+            record.backup == Some(reader.header()) && record.backup_length == reader.length(),
+            "the backup {} has changed since dry run {}: make a new one",
+            file.display(),
+            claim.id
+        );
+    }
+    Ok(reader)
+}
+
+fn note_what_apply_will_do(record: &mut Record) {
+    let is_file = |path: &PathBuf| path != Path::new(CALLER);
+    if record.spec.select.keys_from.as_ref().is_some_and(is_file) {
+        record.note("`apply` takes the list as this dry run has read it, and no later edit".into());
+    }
+    if let Some(log) = record.spec.log.clone().filter(is_file) {
+        record.note(format!("`apply` writes its log to {}", log_beside(&log).display()));
+    }
 }
 
 fn copy_list(list: &Path, folder: &Folder) -> anyhow::Result<u64> {

@@ -1,6 +1,7 @@
 //! Starts, stops and takes up the jobs of one process.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -9,6 +10,7 @@ use anyhow::{Context, anyhow};
 use futures_lite::future::block_on;
 use parking_lot::{Condvar, Mutex};
 
+use super::apply::DryRun;
 use super::error::JobError;
 use super::host::system_host;
 use super::intake::{self, NewJob, Origin};
@@ -20,6 +22,7 @@ use super::run::{self, Proxied, STOPS_WITHIN, Start};
 use super::spec::Spec;
 use super::state::{self, Claim, Record, Runner, Store};
 use crate::backup::Reader;
+use crate::keys::Selection;
 use crate::upstream::{Deployment, Fault};
 use crate::usage::Watchlist;
 
@@ -34,6 +37,11 @@ pub enum Process {
     /// With its proxy's watchlist.
     Sidecar(Arc<Watchlist>),
     Command,
+}
+
+pub enum Request {
+    New(Box<Spec>, Option<PolicyRun>),
+    Apply { dry_run: JobId, log: Option<PathBuf> },
 }
 
 /// Who wants a stored job to go on.
@@ -99,30 +107,38 @@ impl Manager {
     }
 
     /// Makes a job and starts it.
-    pub fn submit(
-        self: &Arc<Self>,
-        spec: Spec,
-        policy: Option<PolicyRun>,
-    ) -> Result<Report, JobError> {
-        let (NewJob { mut record, restored }, claim) = self.make(spec)?;
-        record.report.policy = policy;
-        record.save(&claim.folder).context("cannot save the job's state")?;
+    pub fn submit(self: &Arc<Self>, request: Request) -> Result<Report, JobError> {
+        let (NewJob { record, restored }, claim) = self.make(request, State::Running)?;
         self.start(record, claim, restored, Resumer::Sidecar)
     }
 
     /// Makes a job for another process to resume.
-    pub fn prepare(&self, spec: Spec) -> Result<Report, JobError> {
-        let (NewJob { mut record, .. }, claim) = self.make(spec)?;
-        record.stop_as(State::Paused);
-        record.save(&claim.folder).context("cannot save the job's state")?;
-        Ok(record.report)
+    pub fn prepare(&self, request: Request) -> Result<Report, JobError> {
+        Ok(self.make(request, State::Paused)?.0.record.report)
     }
 
-    fn make(&self, mut spec: Spec) -> Result<(NewJob, Claim), JobError> {
+    /// The job is on disk, in `state`.
+    fn make(&self, request: Request, state: State) -> Result<(NewJob, Claim), JobError> {
+        let (mut spec, policy, dry_run) = match request {
+            Request::New(spec, policy) => {
+                spec.check_paths()?;
+                (*spec, policy, None)
+            }
+            Request::Apply { dry_run, log } => {
+                let dry_run = DryRun::claim(&self.store, dry_run)?;
+                let spec = dry_run.spec(log);
+                // The list is the dry run's own copy, wherever that came from.
+                Spec { select: Selection::default(), ..spec.clone() }.check_paths()?;
+                (spec, None, Some(dry_run))
+            }
+        };
         intake::check(&mut spec, self.runner)?;
         spec.check_files()?;
         self.check_room()?;
         spec.add_protection(&self.rules.lock().protect);
+        if let Some(dry_run) = &dry_run {
+            dry_run.check_server(&self.deployment)?;
+        }
         let access = self.deployment.dialer().access().clone();
         // A server that was never reached is more likely a slip than an outage.
         match self.deployment.discover() {
@@ -131,9 +147,20 @@ impl Manager {
         }
         self.store.prune();
         let claim = self.store.create()?;
-        let target = self.deployment.tuning().target;
-        let origin = Origin { id: claim.id, runner: self.runner, access, target };
-        match intake::make(spec, origin, &claim.folder) {
+        let origin = Origin {
+            id: claim.id,
+            runner: self.runner,
+            access,
+            target: self.deployment.tuning().target,
+            dry_run: dry_run.as_ref(),
+        };
+        let made = intake::make(spec, origin, &claim.folder).and_then(|mut job| {
+            job.record.report.policy = policy;
+            job.record.report.state = state;
+            job.record.save(&claim.folder).context("cannot save the job's state")?;
+            Ok(job)
+        });
+        match made {
             Ok(job) => Ok((job, claim)),
             Err(error) => {
                 claim.remove();

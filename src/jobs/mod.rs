@@ -11,11 +11,12 @@
 //! | `operation` | Unlink, expire, restore, copy-then-unlink and sample |
 //! | `source` | Scans, key lists and backups |
 //! | `state` | The record, ledger, journal and log on disk |
-//! | `job`, `intake` | What a job's tasks share, and how a job is made |
+//! | `job`, `apply`, `intake` | What a job's tasks share, and how a job is made from a dry run or a request |
 //! | `engine` | Lanes, shards and the gate that every change passes |
 //! | `forecast`, `run` | One run of a job, from being taken up to its last checkpoint |
 //! | `rules`, `manager` | What the config imposes, and the jobs of one process |
 
+mod apply;
 mod condition;
 mod engine;
 mod error;
@@ -41,8 +42,9 @@ mod spec;
 mod state;
 
 pub use error::{InvalidRequest, JobError};
-pub use manager::{Manager, Process};
+pub use intake::PIPED_LIST_PREFIX;
+pub use manager::{Manager, Process, Request};
 pub use report::{Forecast, JobId, PolicyRun, Report, ShardReport, State, Stop};
 pub use rules::Rules;
-pub use spec::{Expiry, Limits, Restore, Spec, Task};
+pub use spec::{CALLER, Expiry, Limits, Restore, Spec, Task};
 pub use state::{Record, Runner, Store, publish_protection};

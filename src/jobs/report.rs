@@ -73,6 +73,7 @@ pub struct Report {
     pub task: Option<Task>,
     pub command: String,
     pub upstream: String,
+    pub db: u32,
     pub dry_run: bool,
     /// Its keys come from `--keys-from`.
     pub is_from_list: bool,
@@ -108,6 +109,8 @@ pub struct Report {
     pub live_use: Option<crate::usage::LiveUse>,
     /// The standing policy that started it.
     pub policy: Option<PolicyRun>,
+    /// The dry run that it carries out.
+    pub applies: Option<JobId>,
     pub limit_reached: bool,
     /// From 0 to 1, where it can be told.
     pub progress: Option<f64>,

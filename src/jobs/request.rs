@@ -8,7 +8,8 @@ use rustix::fs::Access;
 
 use super::error::InvalidRequest;
 use super::plan::Plan;
-use super::spec::{Spec, Task};
+use super::spec::{CALLER, Spec, Task};
+use crate::disk::files::own_descriptor;
 
 impl Spec {
     /// Only a sample and a restore may leave out which keys they are about.
@@ -56,6 +57,24 @@ impl Spec {
         }
     }
 
+    /// Whether the paths mean the same to every process. A log may also be for the caller.
+    pub fn check_paths(&self) -> Result<(), InvalidRequest> {
+        let log = self.log.iter().filter(|log| *log != Path::new(CALLER));
+        let restored = self.restore.iter().map(|restore| &restore.file);
+        for path in log.chain(&self.backup).chain(&self.select.keys_from).chain(restored) {
+            if path.is_relative() {
+                return Err(InvalidRequest("paths must be absolute".into()));
+            }
+            if own_descriptor(path).is_some() {
+                return Err(InvalidRequest(format!(
+                    "{} would be a stream of the process that runs the job: name a file",
+                    path.display()
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// Whether the files that a real run would make can be made. This makes none.
     pub fn check_files(&self) -> anyhow::Result<()> {
         if let Some(backup) = &self.backup {
@@ -67,7 +86,7 @@ impl Spec {
             };
             check().with_context(|| format!("cannot make the backup {}", backup.display()))?;
         }
-        if let Some(log) = self.log.as_ref().filter(|log| !log.exists()) {
+        if let Some(log) = self.log.as_ref().filter(|log| log.is_absolute() && !log.exists()) {
             check_folder_of(log)
                 .with_context(|| format!("cannot use the log {}", log.display()))?;
         }

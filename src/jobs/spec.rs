@@ -9,6 +9,9 @@ use crate::keys::{CommandLine, Glob, Selection};
 use crate::sample::SampleOptions;
 use crate::units::{Percent, Size, Span};
 
+/// In place of a path: the stdin or the stdout of whoever has asked for the job.
+pub const CALLER: &str = "-";
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Task {

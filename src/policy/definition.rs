@@ -1,13 +1,15 @@
 //! A policy as the config file gives it.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::SystemTime;
 
 use chrono::{DateTime, Utc};
 use croner::Cron;
 use serde::Deserialize;
 
-use crate::jobs::{Spec, Task};
+use crate::disk::files::own_descriptor;
+use crate::jobs::{CALLER, Spec, Task};
 use crate::units::{Percent, Span};
 
 pub type Policies = BTreeMap<String, Policy>;
@@ -57,7 +59,31 @@ impl TryFrom<Written> for Policy {
             return Err("a policy cannot restore".into());
         }
         job.complete_and_check().map_err(|invalid| invalid.0)?;
+        let is_stream = |path: &Path| path == Path::new(CALLER) || own_descriptor(path).is_some();
+        if [&job.log, &job.backup, &job.select.keys_from]
+            .into_iter()
+            .flatten()
+            .any(|it| is_stream(it))
+        {
+            return Err("a policy has no stdin or stdout: name a file".into());
+        }
         Ok(Self { trigger, job })
+    }
+}
+
+impl Policy {
+    /// Neither a log nor a backup is ever overwritten, so each run needs its own.
+    pub(super) fn job_at(&self, time: SystemTime) -> Spec {
+        let mut job = self.job.clone();
+        for path in job.paths() {
+            path.as_mut_os_string().push(format!(".{}", humantime::format_rfc3339_seconds(time)));
+        }
+        job
+    }
+
+    /// Whether a run that began now could read and make its files.
+    pub fn check_files(&self) -> anyhow::Result<()> {
+        self.job_at(SystemTime::now()).check_files()
     }
 }
 

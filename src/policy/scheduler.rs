@@ -16,7 +16,7 @@ use super::definition::Trigger;
 use super::timetable::Entry;
 use super::{Policies, Policy};
 use crate::disk::files;
-use crate::jobs::{Manager, PolicyRun, Report, State};
+use crate::jobs::{Manager, PolicyRun, Report, Request, State};
 use crate::upstream::{Fault, Member};
 
 const VERSION: u32 = 1;
@@ -112,12 +112,9 @@ impl Scheduler {
         {
             return;
         }
-        let mut job = policy.job.clone();
-        // Neither a log nor a backup is ever overwritten, so each run needs its own.
-        job.paths().for_each(|path| {
-            path.as_mut_os_string().push(format!(".{}", humantime::format_rfc3339_seconds(now)))
-        });
-        match self.manager.submit(job, Some(PolicyRun { name: name.into(), at: now })) {
+        let job = policy.job_at(now);
+        let run = PolicyRun { name: name.into(), at: now };
+        match self.manager.submit(Request::New(job.into(), Some(run))) {
             Ok(report) => {
                 info!("policy {name} started job {}", report.id);
                 entry.ran(fullness, now);

@@ -169,7 +169,9 @@ impl Sweep {
         }
         let starts_over = record.passes.iter().next().is_none();
         drop(record);
-        if starts_over && !self.plan.makes_changes {
+        // What the caller may have read cannot be taken back.
+        let is_streamed = self.plan.log == Some(self.job.folder.callers_log());
+        if starts_over && !self.plan.makes_changes && !is_streamed {
             self.job.recorder.clear_log()?;
         }
         Ok(())

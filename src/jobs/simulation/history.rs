@@ -60,7 +60,8 @@ impl<'a> History<'a> {
         intake::check(&mut spec, Runner::Sidecar).unwrap();
         let address = "model:1".parse().unwrap();
         let access = Access { address, password_file: None, tls: TlsFiles::default() };
-        let origin = Origin { id, runner: Runner::Sidecar, access, target: Target::Auto };
+        let origin =
+            Origin { id, runner: Runner::Sidecar, access, target: Target::Auto, dry_run: None };
         let folder = folder_of(&Process::start(&self.world));
         intake::make(spec, origin, &folder).unwrap().record.save(&folder).unwrap();
         self.world.lock().crash_at = crash_at;

@@ -31,6 +31,15 @@ impl Folder {
         self.path.join("keys")
     }
 
+    pub fn forget_list(&self) {
+        self.disk.remove(&self.list());
+    }
+
+    /// The log of a job whose caller takes it as a stream.
+    pub fn callers_log(&self) -> PathBuf {
+        self.path.join("log")
+    }
+
     pub(super) fn journals(&self) -> [PathBuf; 2] {
         ["journal-0", "journal-1"].map(|name| self.path.join(name))
     }

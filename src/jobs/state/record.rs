@@ -1,5 +1,6 @@
 //! A job's state file.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use anyhow::{Context, ensure};
@@ -44,6 +45,9 @@ pub struct Record {
     /// The number of keys in the list or backup that the job reads.
     pub(in crate::jobs) listed: Option<u64>,
     pub(in crate::jobs) passes: Passes,
+    /// The run ids and replication ids of the passes that were dropped when the job ended.
+    #[serde(default)]
+    past_servers: BTreeSet<String>,
     /// A sample has no checkpoint: taken up again, it starts over.
     #[serde(skip)]
     pub(in crate::jobs) sample_passes: Passes,
@@ -84,6 +88,7 @@ impl Record {
             backup_length: 0,
             listed: None,
             passes: Passes::default(),
+            past_servers: BTreeSet::new(),
             sample_passes: Passes::default(),
             ledger: Ledger::default(),
             journal: JournalMark::default(),
@@ -97,8 +102,12 @@ impl Record {
         let bytes = serde_json::to_vec(&Envelope { version: VERSION, crc32, job: &job })?;
         folder.disk.replace(&folder.record(), &bytes)?;
         if self.report.state.has_ended() {
-            for path in folder.journals().into_iter().chain([folder.list()]) {
+            for path in folder.journals() {
                 folder.disk.remove(&path);
+            }
+            // A dry run's list stays for `apply`.
+            if !self.is_dry_run() {
+                folder.forget_list();
             }
         }
         Ok(())
@@ -129,6 +138,17 @@ impl Record {
             return serde_json::from_value(migrated).context(DAMAGED);
         }
         serde_json::from_str(job.get()).context(DAMAGED)
+    }
+
+    pub(in crate::jobs) fn is_dry_run(&self) -> bool {
+        !self.spec.execute && self.spec.task != Task::Sample
+    }
+
+    /// The run ids and replication ids of the servers that it has walked.
+    pub(in crate::jobs) fn servers_seen(&self) -> BTreeSet<String> {
+        let processes = self.passes.iter().filter_map(|pass| pass.process.as_deref());
+        let ids = processes.flat_map(|process| process.split('/')).filter(|id| !id.is_empty());
+        ids.map(String::from).chain(self.past_servers.iter().cloned()).collect()
     }
 
     /// The flags that lead another command to this job's server. A sidecar's job needs none.
@@ -186,6 +206,7 @@ impl Record {
     pub(in crate::jobs) fn stop_as(&mut self, state: State) {
         if state.has_ended() {
             self.ledger.write_off_all();
+            self.past_servers = self.servers_seen();
             self.passes = Passes::default();
         }
         let report = &mut self.report;

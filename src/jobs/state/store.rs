@@ -17,6 +17,8 @@ use crate::jobs::report::{JobId, Report, State, Stop};
 
 /// Ended jobs past this many are forgotten, oldest first.
 const HISTORY: usize = 100;
+/// A key list can be large, so only this many dry runs keep theirs for `apply`.
+const KEPT_LISTS: usize = 10;
 /// A job stops within two seconds, so a process that takes this long is itself stopped.
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -49,6 +51,11 @@ impl Store {
 
     fn folder(&self, id: JobId) -> Folder {
         Folder { disk: Arc::new(SystemDisk), path: self.path(id) }
+    }
+
+    /// Where a job keeps the log that its caller takes as a stream.
+    pub fn callers_log(&self, id: JobId) -> PathBuf {
+        self.folder(id).callers_log()
     }
 
     /// Oldest first. A folder with no state yet is a job that is still being made.
@@ -190,6 +197,13 @@ impl Store {
             if !self.is_claimed(id) && !self.report(id).is_ok_and(is_unfinished) {
                 self.claim(id).map(Claim::remove).ok();
             }
+        }
+        let has_spare_list = |id: &&JobId| {
+            self.folder(**id).list().exists()
+                && self.report(**id).is_ok_and(|report| report.state.has_ended())
+        };
+        for &id in folders.iter().rev().filter(has_spare_list).skip(KEPT_LISTS) {
+            self.claim(id).map(|claim| claim.folder.forget_list()).ok();
         }
     }
 }

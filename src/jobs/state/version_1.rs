@@ -18,6 +18,8 @@ pub(super) fn migrate(text: &str) -> Option<Value> {
     // Not every file of this version has the field.
     job.get_mut("report")?.as_object_mut()?.insert("is_from_list".into(), is_from_list.into());
 
+    job["report"]["db"] = job["spec"]["select"]["db"].as_u64().unwrap_or(0).into();
+
     let mut passes = job.get_mut("passes")?.take();
     let mut backup_length = 0;
     let mut claimed = 0;
