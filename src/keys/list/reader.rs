@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, Read};
 
-use super::{Key, Name};
+use crate::keys::{Key, Name};
 
 /// Far above any real key, and small enough that a file with no line ends is refused quickly.
 const LONGEST_LINE: u64 = 4 << 20;
