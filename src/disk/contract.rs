@@ -1,6 +1,6 @@
 //! What a job needs of a disk.
 
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -76,11 +76,35 @@ pub struct FileReader {
     pub range: Range<u64>,
 }
 
+impl FileReader {
+    pub fn whole(file: Arc<dyn DiskFile>) -> io::Result<Self> {
+        Ok(Self { range: 0..file.length()?, file })
+    }
+}
+
 impl Read for FileReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = (self.range.end - self.range.start).min(buffer.len() as u64);
         self.file.read_exact_at(&mut buffer[..length as usize], self.range.start)?;
         self.range.start += length;
         Ok(length as usize)
+    }
+}
+
+/// Writes a file from `offset` on.
+pub struct FileWriter {
+    pub file: Arc<dyn DiskFile>,
+    pub offset: u64,
+}
+
+impl Write for FileWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.file.write_all_at(bytes, self.offset)?;
+        self.offset += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

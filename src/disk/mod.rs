@@ -6,5 +6,5 @@ pub mod files;
 mod system;
 
 pub use appender::Appender;
-pub use contract::{Disk, DiskFile, FileReader, Opening};
+pub use contract::{Disk, DiskFile, FileReader, FileWriter, Opening};
 pub use system::SystemDisk;

@@ -1,6 +1,7 @@
 //! Turns a request into a new job on disk. It reads what the job will read, and makes what it will
 //! write, before anything is changed.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -11,13 +12,14 @@ use super::apply::{DryRun, log_beside};
 use super::error::{InvalidRequest, JobError};
 use super::plan::{Plan, Source};
 use super::report::{JobId, Report};
-use super::source::import_list;
+use super::source::{Imported, ListFiles, import_list};
 use super::spec::{CALLER, Spec};
 use super::state::{Folder, KeyLog, Record, Runner};
 use crate::backup::{OnDamage, Reader, Writer};
 use crate::control::Target;
-use crate::disk::Opening;
-use crate::keys::ListError;
+use crate::disk::{FileReader, FileWriter, Opening};
+use crate::keys::{ListError, Selection};
+use crate::units::keys;
 use crate::upstream::Access;
 
 /// A command keeps a list from a pipe under this name in the state directory, for the job to read.
@@ -53,15 +55,6 @@ pub(super) fn check(spec: &mut Spec, runner: Runner) -> Result<(), InvalidReques
 pub(super) fn make(mut spec: Spec, origin: Origin, folder: &Folder) -> Result<NewJob, JobError> {
     let disk = &*folder.disk;
     let plan = Plan::new(&spec)?;
-    let list = match origin.dry_run {
-        Some(dry_run) => spec.select.keys_from.as_ref().map(|_| dry_run.claim.folder.list()),
-        None => spec.select.keys_from.clone(),
-    };
-    let listed = list.map(|list| copy_list(&list, folder)).transpose()?;
-    if let Some(list) = spec.select.keys_from.as_mut().filter(|list| is_piped(list, folder)) {
-        disk.remove(list);
-        *list = CALLER.into();
-    }
     let restored = match &plan.source {
         Source::Backup { file, on_damage } => {
             Some(Arc::new(open_backup(file, *on_damage, origin.dry_run, folder)?))
@@ -72,6 +65,24 @@ pub(super) fn make(mut spec: Spec, origin: Origin, folder: &Folder) -> Result<Ne
     // A db of 0 that goes without saying stays out of the commands that the job prints.
     spec.select.db = spec.select.db.or(Some(usual_db).filter(|db| *db != 0));
     let db = spec.select.db.unwrap_or(0);
+    let mut repeats = 0;
+    let listed = match (&spec.select.keys_from, origin.dry_run) {
+        (None, _) => None,
+        (Some(_), Some(dry_run)) => {
+            copy_list(&dry_run.claim.folder, folder)
+                .context("cannot copy the dry run's key list")?;
+            dry_run.record.listed
+        }
+        (Some(list), None) => {
+            let imported = read_list(list, &spec.select, folder)?;
+            repeats = imported.repeats;
+            Some(imported.keys)
+        }
+    };
+    if let Some(list) = spec.select.keys_from.as_mut().filter(|list| is_piped(list, folder)) {
+        disk.remove(list);
+        *list = CALLER.into();
+    }
 
     let report = Report {
         id: origin.id,
@@ -86,6 +97,9 @@ pub(super) fn make(mut spec: Spec, origin: Origin, folder: &Folder) -> Result<Ne
     };
     let mut record = Record::new(spec, origin.runner, origin.access, origin.target, report);
     record.report.command = record.spec.command().then(&record.server_flags()).to_string();
+    if repeats > 0 {
+        record.note(format!("the list repeats {}, and each key counts once", keys(repeats)));
+    }
     if record.is_dry_run() {
         note_what_apply_will_do(&mut record);
     }
@@ -143,15 +157,41 @@ fn note_what_apply_will_do(record: &mut Record) {
     }
 }
 
-fn copy_list(list: &Path, folder: &Folder) -> anyhow::Result<u64> {
-    let copy = || {
+fn read_list(list: &Path, select: &Selection, folder: &Folder) -> anyhow::Result<Imported> {
+    let read = || {
         let source = folder.disk.open(list, Opening::Read)?;
-        import_list(source, &*folder.disk.open(&folder.list(), Opening::New)?)
+        let new = |path: PathBuf| folder.disk.open(&path, Opening::New);
+        let files = ListFiles {
+            keys: new(folder.list())?,
+            doubts: new(folder.list_doubts())?,
+            scratch: new(folder.scratch())?,
+        };
+        folder.disk.remove(&folder.scratch());
+        import_list(source, select, files)
     };
-    copy().map_err(|error| match error {
+    read().map_err(|error| match error {
         ListError::Line { .. } => anyhow!("the key list, {error}"),
+        ListError::Whole(cause) => anyhow!("the key list: {cause}"),
         ListError::Io(error) => anyhow!("cannot copy the key list {}: {error}", list.display()),
     })
+}
+
+fn copy_list(from: &Folder, to: &Folder) -> io::Result<()> {
+    for (source, copy) in [(from.list(), to.list()), (from.list_doubts(), to.list_doubts())] {
+        let source = match from.disk.open(&source, Opening::Read) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && source != from.list() => {
+                continue;
+            }
+            source => source?,
+        };
+        let file = to.disk.open(&copy, Opening::New)?;
+        io::copy(
+            &mut FileReader::whole(source)?,
+            &mut FileWriter { file: file.clone(), offset: 0 },
+        )?;
+        file.sync()?;
+    }
+    Ok(())
 }
 
 fn create_log(log: &Path, folder: &Folder) -> anyhow::Result<()> {

@@ -11,7 +11,7 @@ mod slips;
 
 pub use command_line::CommandLine;
 pub use glob::{Glob, push_literal};
-pub use list::{ListError, ListReader};
+pub use list::{Doubt, DoubtKind, ListError, ListFormat, ListReader, ListSink, import};
 pub use matcher::{Matcher, Verdict};
 pub use name::{Name, printable, write_line};
 pub use selection::{KeyType, QuotedFlags, Selection};

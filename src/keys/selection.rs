@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use serde::{Deserialize, Serialize};
 
-use super::{CommandLine, Glob, Name};
+use super::{CommandLine, Glob, ListFormat, Name};
 use crate::units::{Size, Span};
 
 /// The server's idle clock wraps after 2^24 seconds.
@@ -24,9 +24,17 @@ pub struct Selection {
     #[arg(long = "match", value_name = "GLOB", value_parser = glob_parser())]
     #[serde(rename = "match")]
     pub patterns: Vec<Glob>,
-    /// The keys in this file, one a line, as --log and `redis-cli --scan` write them; - is stdin
+    /// The keys in this file: one a line, as --log and redis-cli write them, or a CSV or TSV table; - is stdin
     #[arg(long, value_name = "FILE")]
     pub keys_from: Option<PathBuf>,
+    /// The table's column that has the keys: its heading, or its number if there is no header [default: key]
+    #[arg(long, value_name = "NAME")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub column: Option<String>,
+    /// How to read the list, where a line can be read two ways
+    #[arg(long, value_name = "FORMAT")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub list_format: Option<ListFormat>,
     /// Every key
     #[arg(long)]
     pub all: bool,
@@ -173,6 +181,9 @@ impl Selection {
                     .into(),
             );
         }
+        if self.keys_from.is_none() && (self.column.is_some() || self.list_format.is_some()) {
+            return Err("--column and --list-format go with --keys-from".into());
+        }
         if self.idle_over.is_some_and(|idle| idle.get().as_secs() >= IDLE_WRAP_DAYS * 86_400) {
             return Err(format!(
                 "--idle-over must be under {IDLE_WRAP_DAYS}d, where the server's idle clock wraps"
@@ -187,6 +198,8 @@ impl Selection {
             prefix,
             patterns,
             keys_from,
+            column,
+            list_format,
             all,
             exclude,
             key_type,
@@ -200,6 +213,8 @@ impl Selection {
             .names("prefix", prefix)
             .names("match", patterns.iter().map(Glob::text))
             .path("keys-from", keys_from.as_deref())
+            .option("column", column.as_ref())
+            .option("list-format", list_format.map(ListFormat::name))
             .switch("all", *all)
             .names("exclude", exclude.iter().map(Glob::text))
             .option("type", key_type.map(KeyType::name))

@@ -18,8 +18,7 @@ pub struct KeySet {
 
 impl KeySet {
     pub fn read(disk: &dyn Disk, list: &Path) -> anyhow::Result<Self> {
-        let file = disk.open(list, Opening::Read)?;
-        let whole = FileReader { range: 0..file.length()?, file };
+        let whole = FileReader::whole(disk.open(list, Opening::Read)?)?;
         let mut reader = ListReader::new(BufReader::new(whole));
         let hasher = RandomState::new();
         let mut sorted = Vec::new();

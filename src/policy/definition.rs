@@ -1,9 +1,11 @@
 //! A policy as the config file gives it.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::Path;
 use std::time::SystemTime;
 
+use anyhow::Context;
 use chrono::{DateTime, Utc};
 use croner::Cron;
 use serde::Deserialize;
@@ -83,6 +85,10 @@ impl Policy {
 
     /// Whether a run that began now could read and make its files.
     pub fn check_files(&self) -> anyhow::Result<()> {
+        if let Some(list) = &self.job.select.keys_from {
+            File::open(list)
+                .with_context(|| format!("cannot read the key list {}", list.display()))?;
+        }
         self.job_at(SystemTime::now()).check_files()
     }
 }

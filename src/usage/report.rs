@@ -235,6 +235,6 @@ mod tests {
     #[test]
     fn a_label_is_short_and_printable() {
         assert_eq!(label("a\x1b[2Jb").unwrap(), "a?[2Jb");
-        assert_eq!(label(&"é".repeat(1000)).unwrap().len(), LONGEST_LABEL);
+        assert_eq!(label(&"é".repeat(1000)).unwrap().chars().count(), LONGEST_LABEL);
     }
 }

@@ -8,8 +8,6 @@ use crate::disk::{DiskFile, FileReader};
 use crate::jobs::interrupt::Failure;
 use crate::keys::{ListError, ListReader};
 
-const BUFFER: usize = 64 << 10;
-
 pub(super) struct ListSource {
     file: Arc<dyn DiskFile>,
     open: Option<Stretch>,
@@ -23,31 +21,6 @@ struct Stretch {
 
 pub(super) fn unreadable(error: impl std::fmt::Display) -> Failure {
     Failure::disk("read the job's key list", error)
-}
-
-/// Copies a key list, so that all of it is known to be readable before any change, and later edits
-/// cannot shift a checkpoint. Gives the number of keys.
-pub fn import_list(source: Arc<dyn DiskFile>, copy: &dyn DiskFile) -> Result<u64, ListError> {
-    if source.is_stream() {
-        return Err(io::Error::other("it is no regular file").into());
-    }
-    let whole = FileReader { range: 0..source.length()?, file: source };
-    let mut reader = ListReader::new(BufReader::with_capacity(BUFFER, whole));
-    let mut lines = Vec::new();
-    let mut written = 0;
-    let mut keys = 0;
-    while reader.next_key()?.is_some() {
-        lines.extend_from_slice(reader.line());
-        keys += 1;
-        if lines.len() >= BUFFER {
-            copy.write_all_at(&lines, written)?;
-            written += lines.len() as u64;
-            lines.clear();
-        }
-    }
-    copy.write_all_at(&lines, written)?;
-    copy.sync()?;
-    Ok(keys)
 }
 
 /// Cuts a list at line ends, into as many parts as `parts` says for its length.

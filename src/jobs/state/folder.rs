@@ -31,8 +31,18 @@ impl Folder {
         self.path.join("keys")
     }
 
+    /// The list's lines that can be read two ways, until the server has been asked about them.
+    pub fn list_doubts(&self) -> PathBuf {
+        self.path.join("doubts")
+    }
+
+    pub fn scratch(&self) -> PathBuf {
+        self.path.join("scratch")
+    }
+
     pub fn forget_list(&self) {
         self.disk.remove(&self.list());
+        self.disk.remove(&self.list_doubts());
     }
 
     /// The log of a job whose caller takes it as a stream.

@@ -1,0 +1,103 @@
+//! Lines whose text alone does not say which key is meant. The server is asked about each before
+//! any change. Its answer can stop the job, but never makes it take another key.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::keys::Name;
+use crate::keys::name::{as_ordinary_text, is_visible};
+
+/// Enough for the key's column in any report.
+const MOST_PARTS: usize = 16;
+const CELL_ENDS: [char; 4] = [',', ';', '\t', '|'];
+/// What a name gets around it in code, in a chat or in a word processor.
+const WRAPPING: [char; 11] = ['"', '\'', '`', '[', ']', '“', '”', '„', '‘', '’', ' '];
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Doubt {
+    pub line: u64,
+    pub kind: DoubtKind,
+    /// If one of these is a key, the line may mean that one.
+    pub rivals: Vec<Name>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DoubtKind {
+    /// Its quotes were taken away, and may be part of the name.
+    Quotes,
+    /// It was left out as a table's header, and may be a name.
+    Header,
+    /// It was taken whole, and may be more than a name. There is no doubt if this key exists.
+    Whole(Name),
+}
+
+impl Doubt {
+    pub(super) fn of_literal(line: u64, kind: DoubtKind, text: &[u8]) -> Self {
+        Self { line, kind, rivals: vec![Name(text.into())] }
+    }
+
+    /// `None` if `text` can be nothing but one name.
+    pub(super) fn of_whole(line: u64, text: &[u8]) -> Option<Self> {
+        let is_clear = |byte: &u8| byte.is_ascii_graphic() && !b",;|\"'`[]".contains(byte);
+        if text.iter().fold(true, |all, byte| all & is_clear(byte)) {
+            return None;
+        }
+        // What is no UTF-8 may be a spreadsheet's plain CSV.
+        let decoded = match str::from_utf8(text) {
+            Ok(decoded) => decoded.into(),
+            Err(_) => encoding_rs::WINDOWS_1252.decode_without_bom_handling(text).0,
+        };
+        let as_seen = |letter: char| match letter {
+            '\t' => Some(letter),
+            _ if letter.is_whitespace() => Some(' '),
+            _ => is_visible(letter).then_some(letter),
+        };
+        let seen: String = decoded.chars().filter_map(as_seen).collect();
+        let cells = seen.split(CELL_ENDS).take(MOST_PARTS);
+        let words = seen.split(|it| CELL_ENDS.contains(&it) || WRAPPING.contains(&it));
+        let words = words.filter(|word| !word.is_empty()).take(MOST_PARTS);
+        let mut rivals = Vec::new();
+        for part in [&seen[..]].into_iter().chain(cells).chain(words) {
+            let rival = Name(part.trim_matches(WRAPPING).into());
+            if !rival.0.is_empty() && rival.0 != text && !rivals.contains(&rival) {
+                rivals.push(rival);
+            }
+        }
+        let kind = DoubtKind::Whole(Name(text.into()));
+        (!rivals.is_empty()).then_some(Self { line, kind, rivals })
+    }
+
+    /// What the operator is told when `rival` has turned out to be a key.
+    pub fn objection(&self, rival: &Name) -> impl fmt::Display {
+        let rival = Name::example(&rival.0);
+        let cause = match &self.kind {
+            DoubtKind::Quotes => format!(
+                "its quotes may be part of the name, since the key {rival} exists. {QUOTES_ADVICE}"
+            ),
+            DoubtKind::Header => format!(
+                "it may be a table's header, or the key {rival}, which exists. Give --column for \
+                 a table, or --list-format raw if each line is a name"
+            ),
+            DoubtKind::Whole(text)
+                if as_ordinary_text(&text.0).is_none() && !text.0.contains(&b'\t') =>
+            {
+                format!(
+                    "there is no key {}, but there is {rival}. Remove the invisible characters and \
+                 save the list as UTF-8, or give --list-format raw if it is right as it stands",
+                    Name::example(&text.0)
+                )
+            }
+            DoubtKind::Whole(text) => format!(
+                "there is no key {}, but there is {rival}. Give --column if the list is a table, \
+                 put one name on each line, or give --list-format raw if it is right as it stands",
+                Name::example(&text.0)
+            ),
+        };
+        format!("the key list, line {}: {cause}", self.line)
+    }
+}
+
+pub(super) const QUOTES_ADVICE: &str = "Give --list-format raw if the quotes belong to the names, \
+                                        --list-format quoted if they do not, or --column for a table";
