@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::host::Host;
 use super::interrupt::Interrupt;
-use super::paced::{POLL, Pace};
+use super::paced::{Gauges, POLL, Pace};
 use super::plan::Plan;
 use super::rate::{Permit, RateLimit};
 use super::report::{Report, State, Stop};
@@ -90,6 +90,15 @@ impl Job {
 
     pub fn note(&self, note: String) {
         self.recorder.record().note(note);
+    }
+
+    pub(super) fn pace(&self, gauges: Arc<Gauges>) -> Pace {
+        Pace {
+            clock: self.host.clock.clone(),
+            gauges,
+            is_stopping: self.is_stopping.clone(),
+            max_share: self.plan.max_share,
+        }
     }
 
     /// A connection on the job's db.

@@ -12,6 +12,7 @@
 //! | `source` | Scans, key lists and backups |
 //! | `state` | The record, ledger, journal and log on disk |
 //! | `job`, `apply`, `intake` | What a job's tasks share, and how a job is made from a dry run or a request |
+//! | `inquiry` | Questions before and after a sweep: a list's doubts, the login's rights, why nothing matched |
 //! | `engine` | Lanes, shards and the gate that every change passes |
 //! | `forecast`, `run` | One run of a job, from being taken up to its last checkpoint |
 //! | `rules`, `manager` | What the config imposes, and the jobs of one process |
@@ -22,6 +23,7 @@ mod engine;
 mod error;
 mod forecast;
 mod host;
+mod inquiry;
 mod intake;
 mod interrupt;
 mod job;

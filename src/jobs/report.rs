@@ -11,7 +11,7 @@ use crate::keys::Name;
 use crate::sample::{Interval, SampleReport};
 use crate::upstream::Endpoint;
 
-const EXAMPLES: usize = 5;
+pub(super) const EXAMPLES: usize = 5;
 
 pub type JobId = u64;
 
@@ -95,6 +95,10 @@ pub struct Report {
     pub unconfirmed: u64,
     /// Keys that were gone when their turn came.
     pub missing: u64,
+    /// Some of those, if they are from a list.
+    pub missing_examples: Vec<Name>,
+    /// In an expire: keys that matched by name, and were left because they have a TTL.
+    pub with_ttl: u64,
     /// Keys that matched by name and that `protect` covers.
     pub protected: u64,
     /// In a restore: keys left as they are because they exist, and keys that have expired since.
@@ -114,6 +118,8 @@ pub struct Report {
     pub limit_reached: bool,
     /// From 0 to 1, where it can be told.
     pub progress: Option<f64>,
+    /// About how many matching keys it has not come to, where that can be told.
+    pub remaining: Option<u64>,
     /// Matches a second, lately.
     pub rate: f64,
     pub eta_seconds: Option<f64>,
@@ -125,8 +131,13 @@ pub struct Report {
     pub forecast: Option<Forecast>,
     #[serde(flatten)]
     pub sample: Option<SampleReport>,
-    /// When nothing matched: the other dbs that hold keys, with how many.
+    /// When nothing matched: some names that are there, why none may have matched, and the other dbs
+    /// in which some do, each with its number of keys.
+    pub stored_examples: Vec<Name>,
+    pub likely_cause: Option<String>,
     pub other_dbs: Vec<(u32, u64)>,
+    /// In a dry run: what would keep the real run from doing what it shows.
+    pub warnings: Vec<String>,
     pub notes: Vec<String>,
     /// Where it was a guard that paused the job.
     pub paused_because: Option<String>,
@@ -155,6 +166,18 @@ impl Report {
     pub(super) fn add_examples<'a>(&mut self, keys: impl Iterator<Item = &'a [u8]>) {
         let wanted = EXAMPLES.saturating_sub(self.examples.len());
         self.examples.extend(keys.take(wanted).map(Name::example));
+    }
+
+    pub(super) fn add_missing_examples(&mut self, names: Vec<Name>) {
+        for name in names {
+            if self.wants_missing_examples() && !self.missing_examples.contains(&name) {
+                self.missing_examples.push(name);
+            }
+        }
+    }
+
+    pub(super) fn wants_missing_examples(&self) -> bool {
+        self.missing_examples.len() < EXAMPLES
     }
 
     /// How many keys a running dry run will have matched at its end.

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::report::EXAMPLES;
 use crate::backup::{Dump, Entry};
 use crate::keys::{Key, Name};
 use crate::sample::Observation;
@@ -46,6 +47,8 @@ pub enum Outcome {
     Missing,
     /// It fails a condition.
     Unfit,
+    /// It fails the condition that it must have no TTL, or a long one.
+    HasTtl,
     Protected,
     /// It is not restored, because it exists.
     Existing,
@@ -73,6 +76,7 @@ pub struct Tally {
     pub refused: u64,
     pub missing: u64,
     pub protected: u64,
+    pub with_ttl: u64,
     pub existing: u64,
     pub expired: u64,
     pub in_doubt: u64,
@@ -87,6 +91,7 @@ impl Tally {
         self.refused += other.refused;
         self.missing += other.missing;
         self.protected += other.protected;
+        self.with_ttl += other.with_ttl;
         self.existing += other.existing;
         self.expired += other.expired;
         self.in_doubt += other.in_doubt;
@@ -97,11 +102,15 @@ impl Tally {
 #[derive(Debug, Default)]
 pub struct Round {
     pub tally: Tally,
+    /// Keys whose names matched, and those of them that were left for a good reason.
+    pub named: u64,
+    pub passed_over: u64,
     /// Slots that turned out to be elsewhere. Another pass must cover them.
     pub moved: Vec<u16>,
     /// It may hold keys that another lane has just changed.
     pub overlaps: bool,
     pub observations: Vec<Observation>,
+    pub missing_examples: Vec<Name>,
     pub first_refusal: Option<String>,
     pub first_in_doubt: Option<Name>,
     pub notes: Vec<String>,
@@ -110,8 +119,19 @@ pub struct Round {
 impl Round {
     /// Counts an item that goes no further.
     pub(super) fn count(&mut self, key: &[u8], outcome: Outcome) {
+        let is_open = matches!(
+            outcome,
+            Outcome::Taken | Outcome::Refused(_) | Outcome::Again | Outcome::InDoubt
+        );
+        self.passed_over += u64::from(!is_open);
         match outcome {
-            Outcome::Missing => self.tally.missing += 1,
+            Outcome::Missing => {
+                self.tally.missing += 1;
+                if self.missing_examples.len() < EXAMPLES {
+                    self.missing_examples.push(Name::example(key));
+                }
+            }
+            Outcome::HasTtl => self.tally.with_ttl += 1,
             Outcome::Protected => self.tally.protected += 1,
             Outcome::Existing => self.tally.existing += 1,
             Outcome::Expired => self.tally.expired += 1,

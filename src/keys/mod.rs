@@ -1,6 +1,7 @@
 //! Key names as bytes: how they are written, matched and selected.
 
 mod command_line;
+mod diagnosis;
 mod glob;
 mod list;
 mod matcher;
@@ -10,6 +11,7 @@ mod set;
 mod slips;
 
 pub use command_line::CommandLine;
+pub use diagnosis::{likely_cause, varied_examples};
 pub use glob::{Glob, push_literal};
 pub use list::{Doubt, DoubtKind, ListError, ListFormat, ListReader, ListSink, import};
 pub use matcher::{Matcher, Verdict};

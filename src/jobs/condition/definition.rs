@@ -119,9 +119,17 @@ impl Condition {
         Self::unfit(fact, 0..=most.try_into().unwrap_or(i64::MAX))
     }
 
+    fn larger_than(bytes: u64) -> Self {
+        Self::up_to(Fact::Memory { samples: exact_samples(bytes) }, bytes)
+    }
+
     /// What becomes of a key that it rules out.
     pub fn rejection(&self) -> Outcome {
-        self.doubt.map_or(Outcome::Unfit, |why| Outcome::Refused(why.into()))
+        match (self.doubt, self.fact) {
+            (Some(why), _) => Outcome::Refused(why.into()),
+            (None, Fact::Ttl | Fact::Fields) => Outcome::HasTtl,
+            (None, _) => Outcome::Unfit,
+        }
     }
 
     pub(super) fn judge(&self, reading: i64) -> Outcome {
@@ -159,7 +167,7 @@ impl Conditions {
             fixed.push(Condition::up_to(Fact::IdleSeconds, seconds));
         }
         if let Some(size) = plan.select.larger_than {
-            fixed.push(Condition::up_to(Fact::Memory { samples: exact_samples(size.0) }, size.0));
+            fixed.push(Condition::larger_than(size.0));
         }
         let may_be_hash = plan.select.key_type.is_none_or(|key_type| key_type == KeyType::Hash);
         if plan.ttl == TtlRule::None && may_be_hash && field_ttls != FieldTtls::Impossible {
@@ -172,6 +180,15 @@ impl Conditions {
             ));
         }
         Self::with_idle_guards(fixed, plan, field_ttls, idle)
+    }
+
+    pub fn larger_than(bytes: u64, plan: &Plan) -> Self {
+        Self::with_idle_guards(
+            vec![Condition::larger_than(bytes)],
+            plan,
+            FieldTtls::Impossible,
+            None,
+        )
     }
 
     /// What a replica must agree to: all else about a key is the same as on its primary.

@@ -37,7 +37,7 @@ struct Cover {
 pub async fn cover(sweep: &Arc<Sweep>) -> Result<Ending, Interrupt> {
     let mut cover = Cover {
         sweep: sweep.clone(),
-        pace: sweep.pace(Arc::default()),
+        pace: sweep.job.pace(Arc::default()),
         workers: Tasks::new(sweep.job.host.clock.clone()),
         working: BTreeSet::new(),
         is_replicated: false,
@@ -176,7 +176,7 @@ async fn work(
 ) -> Result<(), Interrupt> {
     let budget = sweep.job.host.servers.budget(&endpoint);
     let covered = sweep.passes().covered();
-    let pace = sweep.pace(gauges.clone());
+    let pace = sweep.job.pace(gauges.clone());
     let attempt = Shard::attempt(&sweep, &endpoint, is_cluster, budget.clone(), pace).await;
     let hold = match attempt {
         Ok(()) if sweep.passes().covered() == covered => {

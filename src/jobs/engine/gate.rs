@@ -28,6 +28,8 @@ const REPLICATED_OVERHEAD: usize = 50;
 const EVIDENCE_LASTS: Duration = Duration::from_secs(1);
 /// About how long a batch in flight takes.
 const LIMIT_POLL: Duration = Duration::from_millis(1);
+/// Up to this many keys, it costs a fraction of a second to be able to name any that is not found.
+const SHORT_LIST: u64 = 100_000;
 
 pub(super) struct Gate {
     job: Arc<Job>,
@@ -37,8 +39,7 @@ pub(super) struct Gate {
     sizer: Sizer,
     freeing: Option<Freeing>,
     slice: Slice,
-    /// Keys have been found missing, and the next ones must stay out of the log and the backup.
-    expects_missing: bool,
+    has_met_missing: bool,
 }
 
 /// What a batch was checked against. It is sent only while that still holds.
@@ -51,7 +52,7 @@ impl Gate {
     pub(super) fn new(job: Arc<Job>, change: Box<dyn Change>, screen: Screen) -> Self {
         let effect = change.effect();
         Self {
-            expects_missing: job.plan.source == Source::List,
+            has_met_missing: false,
             job,
             change,
             effect,
@@ -166,7 +167,8 @@ impl Gate {
         let (changed, recorded) = self.job.recorder.settle(batch, settlements, vanished);
         round.tally.changed += changed;
         round.tally.missing += vanished;
-        self.expects_missing |= vanished > 0;
+        round.passed_over += vanished;
+        self.has_met_missing |= vanished > 0;
         connection.pace.gauges.matched.fetch_add(changed, Relaxed);
         connection.budget.counters().changed.fetch_add(changed, Relaxed);
         let taken = self.sort_out(items, outcomes, round, &mut again);
@@ -179,6 +181,18 @@ impl Gate {
         }
     }
 
+    /// One UNLINK of many keys costs half as much, but does not say which of them were there.
+    fn must_tell_missing_keys(&self, overlaps: bool) -> bool {
+        let plan = &self.job.plan;
+        let record = self.job.recorder.record();
+        let is_list = plan.source == Source::List;
+        let is_short = record.listed.is_some_and(|keys| keys <= SHORT_LIST);
+        let lacks_examples = is_list && record.report.wants_missing_examples();
+        record.ledger.has_doubts()
+            || (plan.log.is_some() && (is_list || self.has_met_missing || overlaps))
+            || (lacks_examples && (is_short || self.has_met_missing))
+    }
+
     async fn send(
         &mut self,
         items: &mut [Item],
@@ -188,8 +202,7 @@ impl Gate {
     ) -> Answers {
         let job = &self.job;
         let clock = &job.host.clock;
-        let has_doubts = job.recorder.record().ledger.has_doubts();
-        let is_exact = has_doubts || (job.plan.log.is_some() && (self.expects_missing || overlaps));
+        let is_exact = self.must_tell_missing_keys(overlaps);
         let weighed = fastrand::usize(..items.len());
         self.slice.clear();
         if let Some(freeing) = &self.freeing {

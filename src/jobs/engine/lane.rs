@@ -170,6 +170,7 @@ impl Lane {
         let start = part.clone();
         let items = self.gather(part, &mut round).await?;
         let has_acted = !items.is_empty();
+        round.named = items.len() as u64;
         let (outcome, met_again) = match &mut self.handler {
             Handler::Gate(gate) => {
                 (gate.handle(items, &mut self.primary, &mut round).await, gate.effect.met_again)
@@ -179,6 +180,7 @@ impl Lane {
             }
         };
         let sweep = &self.shared.sweep;
+        sweep.note_round(self.shared.pass.number, (&start, part), &round, outcome.is_err());
         let reached = match outcome {
             Ok(()) => &*part,
             // The job ends here, so its counts are kept. The round's keys are not all handled.

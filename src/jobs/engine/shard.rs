@@ -22,7 +22,7 @@ use crate::jobs::plan::Source;
 use crate::jobs::round::Tally;
 use crate::jobs::source::{CursorKind, Part};
 use crate::jobs::spec::ScanOn;
-use crate::jobs::state::{Pass, Rewalks};
+use crate::jobs::state::{Outlook, Pass, Rewalks};
 use crate::upstream::{Connection, Endpoint, Slots};
 
 /// How often the server is asked whether the pass still stands.
@@ -139,6 +139,7 @@ impl<'a> Shard<'a> {
             parts,
             tally: Tally::default(),
             yields: Vec::new(),
+            outlook: Outlook::default(),
             rewalks: (may_skip_keys && sweep.plan.makes_changes).then(Rewalks::default),
             is_finished: false,
         })))

@@ -11,7 +11,7 @@ use crate::control::Hold;
 use crate::jobs::interrupt::Interrupt;
 use crate::jobs::job::Job;
 use crate::jobs::operation::MetAgain;
-use crate::jobs::paced::{Gauges, Pace};
+use crate::jobs::paced::Gauges;
 use crate::jobs::plan::Plan;
 use crate::jobs::report::ShardReport;
 use crate::jobs::round::Round;
@@ -71,15 +71,6 @@ impl Sweep {
         MutexGuard::map(self.job.recorder.record(), |record| self.passes_in(record))
     }
 
-    pub(super) fn pace(&self, gauges: Arc<Gauges>) -> Pace {
-        Pace {
-            clock: self.job.host.clock.clone(),
-            gauges,
-            is_stopping: self.job.is_stopping.clone(),
-            max_share: self.plan.max_share,
-        }
-    }
-
     /// Whether this is the job's own sweep, and not the sample before it.
     pub(super) fn is_reported(&self) -> bool {
         Arc::ptr_eq(&self.plan, &self.job.plan)
@@ -127,6 +118,9 @@ impl Sweep {
         let own_work = record.ledger.end_claim(tally.changed, *looks_changed);
         *looks_changed -= own_work;
         tally.changed += own_work;
+        if own_work > 0 {
+            round.missing_examples.clear();
+        }
         let pass = self.passes_in(&mut record).get_mut(pass)?;
         pass.commit(index, part, &round);
         let slots = pass.slots.clone();
@@ -134,6 +128,9 @@ impl Sweep {
             let report = &mut record.report;
             report.first_refusal = report.first_refusal.take().or(round.first_refusal);
             report.first_in_doubt = report.first_in_doubt.take().or(round.first_in_doubt);
+            if report.is_from_list {
+                report.add_missing_examples(round.missing_examples);
+            }
         }
         for note in round.notes {
             record.note(note);
@@ -143,6 +140,21 @@ impl Sweep {
             sample.add(&round.observations);
         }
         Some(slots)
+    }
+
+    /// A round has moved a part from `start` to `end`, or would have.
+    pub(super) fn note_round(
+        &self,
+        pass: u64,
+        (start, end): (&Part, &Part),
+        round: &Round,
+        is_cut_short: bool,
+    ) {
+        let mut record = self.job.recorder.record();
+        let listed = record.listed.filter(|_| !self.plan.scans());
+        if let Some(pass) = self.passes_in(&mut record).get_mut(pass) {
+            pass.note_round((start, end), round, listed, is_cut_short);
+        }
     }
 
     /// A round that is cut short keeps its changes, and loses its other counts.

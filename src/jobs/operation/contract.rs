@@ -122,3 +122,8 @@ pub async fn leave_untouched(connection: &mut PacedConnection) -> Result<bool, F
     let reply = connection.unpaced.call_if_allowed::<()>(&["CLIENT", "NO-TOUCH", "ON"]).await?;
     Ok(reply.is_some())
 }
+
+/// A name that no key has, for a command that is sent only to see how the server takes it.
+pub fn absent_key() -> String {
+    format!("slacktide-check-{:032x}", fastrand::u128(..))
+}

@@ -7,12 +7,12 @@ use std::time::Instant;
 use async_trait::async_trait;
 use redis::Value;
 
-use super::contract::{Answers, Change, Effect, Operation, Site, leave_untouched};
+use super::contract::{Answers, Change, Effect, Operation, Site, absent_key, leave_untouched};
 use super::script::{Extras, Script, no_values};
 use super::unlink;
 use crate::backup::Dump;
 use crate::control::Sizer;
-use crate::jobs::condition::exact_samples;
+use crate::jobs::condition::{Conditions, Inspector, exact_samples};
 use crate::jobs::interrupt::{Failure, Interrupt};
 use crate::jobs::paced::{PacedConnection, Slice};
 use crate::jobs::plan::Plan;
@@ -30,6 +30,8 @@ pub(super) struct CopyThenUnlink {
     largest_copy: u64,
     /// The login may restore only some keys.
     has_key_patterns: bool,
+    /// Takes the keys that are too large.
+    giants: Inspector,
     copy: Script,
     compare: Script,
     sizer: Sizer,
@@ -60,6 +62,7 @@ impl CopyThenUnlink {
         Ok(Self {
             largest_copy,
             has_key_patterns,
+            giants: Inspector::new(Conditions::larger_than(largest_copy, plan)),
             copy: Script::new(&copy, site, site.conditions.clone()),
             compare: Script::new(&compare, site, at_delete),
             sizer: Sizer::up_to(LARGEST_BATCH),
@@ -102,6 +105,24 @@ impl CopyThenUnlink {
         Ok(())
     }
 
+    /// What copy.lua would refuse, told with no script.
+    async fn refuse_giants(
+        &mut self,
+        items: &[Item],
+        outcomes: &mut [Outcome],
+        connection: &mut PacedConnection,
+    ) -> Result<(), Interrupt> {
+        let sizes = self.giants.judge(items, connection).await?;
+        for (outcome, size) in outcomes.iter_mut().zip(sizes) {
+            *outcome = match size {
+                Outcome::Taken => Outcome::Refused(GIANT.into()),
+                Outcome::Unfit => Outcome::Taken,
+                other => other,
+            };
+        }
+        Ok(())
+    }
+
     async fn copy(
         &mut self,
         items: &mut [Item],
@@ -140,7 +161,7 @@ impl CopyThenUnlink {
 /// Sends a RESTORE that no server can carry out, and sees how far it gets. Gives whether the login
 /// is limited to some keys.
 async fn check_restorable(connection: &mut PacedConnection) -> Result<bool, Interrupt> {
-    let key = format!("slacktide-check-{:016x}", fastrand::u64(..));
+    let key = absent_key();
     match connection.unpaced.call::<Value>(&["RESTORE", &key, "0", "-"]).await {
         Err(Fault::Forbidden(why) | Fault::UnknownCommand(why) | Fault::Other(why)) => {
             Err(Failure::Unsupported(format!(
@@ -191,12 +212,15 @@ impl Operation for CopyThenUnlink {
         _: &mut Round,
     ) -> Result<Vec<Outcome>, Interrupt> {
         let mut outcomes = vec![Outcome::Taken; items.len()];
+        self.refuse_giants(items, &mut outcomes, connection).await?;
         self.refuse_unrestorable(items, &mut outcomes, connection).await?;
         Ok(outcomes)
     }
 
     fn preferred_batch(&self, connection: &PacedConnection) -> Option<usize> {
-        Some(connection.fit(&self.sizer).min(self.most_useful))
+        let copied = connection.fit(&self.sizer).min(self.most_useful);
+        // Only a dry run weighs keys, and only a real one copies them.
+        Some(copied.max(self.giants.preferred_batch(connection)))
     }
 }
 

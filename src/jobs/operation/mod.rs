@@ -11,7 +11,7 @@ mod script;
 mod unlink;
 
 pub(super) use contract::{
-    Answers, Capabilities, Change, Effect, MetAgain, Operation, Site, leave_untouched,
+    Answers, Capabilities, Change, Effect, MetAgain, Operation, Site, absent_key, leave_untouched,
 };
 
 use super::interrupt::Interrupt;

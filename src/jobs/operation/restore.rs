@@ -1,11 +1,12 @@
 //! Brings keys back from a backup.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant, SystemTime};
 
 use async_trait::async_trait;
 use redis::Value;
 
-use super::contract::{Answers, Change, Effect, MetAgain, Operation, Site};
+use super::contract::{Answers, Change, Effect, MetAgain, Operation, Site, absent_key};
 use super::grouping::{Grouping, integer};
 use super::headroom::{Booking, Eviction};
 use crate::backup::Dump;
@@ -14,13 +15,15 @@ use crate::jobs::interrupt::{Failure, Interrupt};
 use crate::jobs::paced::{LARGEST_BATCH, PacedConnection, Slice};
 use crate::jobs::plan::RestoreRules;
 use crate::jobs::round::{Item, Outcome, Round};
-use crate::upstream::{Fault, Reply};
+use crate::upstream::{Fault, Reply, Slots};
 
 const TOO_OLD: &str = "this server cannot read the backup's values: they come from a newer server, or from another kind";
 const BLIND: &str = "the server does not say how near it is to maxmemory, so a restore could make \
                      it evict other keys; allow INFO for this login, or pass --allow-eviction";
 /// With the wait that follows each, a full server is asked for its memory five times a second.
 const HOLDS_PER_READING: usize = 10;
+/// A server reads a value of this size in well under a millisecond.
+const LARGEST_TRIAL: usize = 16 << 10;
 
 pub(super) struct Restore {
     rules: RestoreRules,
@@ -30,6 +33,7 @@ pub(super) struct Restore {
     /// The server's time at some instant. Expiry is by its clock, not ours.
     clock: (Instant, Duration),
     booking: Option<Booking>,
+    tried_encodings: BTreeSet<u8>,
 }
 
 fn dump_of(item: &Item) -> &Dump {
@@ -53,6 +57,7 @@ impl Restore {
             sizer: Sizer::up_to(LARGEST_BATCH),
             clock: (connection.pace.clock.now(), time),
             booking: None,
+            tried_encodings: BTreeSet::new(),
         };
         if !rules.may_evict {
             restore.read_memory(0, connection).await?;
@@ -97,6 +102,33 @@ impl Restore {
             };
         }
         Ok(())
+    }
+
+    /// Has the server read one small value of each encoding. With an expiry in the past it stores
+    /// nothing.
+    async fn check_readable(
+        &mut self,
+        item: &Item,
+        connection: &mut PacedConnection,
+    ) -> Result<(), Interrupt> {
+        let dump = dump_of(item);
+        let encoding = dump.payload.first().copied().unwrap_or_default();
+        if dump.payload.len() > LARGEST_TRIAL || !self.tried_encodings.insert(encoding) {
+            return Ok(());
+        }
+        let is_here = |name: &String| {
+            !self.site.capabilities.is_cluster
+                || Slots::of_key(name.as_bytes()) == Slots::of_key(&item.key)
+        };
+        let absent = std::iter::repeat_with(absent_key).find(is_here).unwrap_or_default();
+        let mut slice = Slice::default();
+        slice.push([b"RESTORE", absent.as_bytes(), b"1", &dump.payload, b"ABSTTL"]);
+        match connection.read(&slice, 1, &mut Sizer::up_to(1)).await?.remove(0) {
+            Err(Fault::BadPayload(why)) => {
+                Err(Failure::Unsupported(format!("{TOO_OLD} ({why})")).into())
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Renews the headroom for a key that needs `wanted` bytes. Gives `maxmemory`.
@@ -168,6 +200,10 @@ impl Operation for Restore {
     ) -> Result<Vec<Outcome>, Interrupt> {
         let mut outcomes = self.mark_expired(items, connection.pace.clock.now());
         self.mark_existing(items, &mut outcomes, connection).await?;
+        let taken = items.iter().zip(&outcomes).filter(|(_, outcome)| **outcome == Outcome::Taken);
+        for (item, _) in taken {
+            self.check_readable(item, connection).await?;
+        }
         Ok(outcomes)
     }
 }

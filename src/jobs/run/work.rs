@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use super::live::{self, Proxied};
 use super::stage::Stage;
@@ -9,6 +10,7 @@ use crate::backup::Reader;
 use crate::control::Hold;
 use crate::disk::Opening;
 use crate::jobs::engine::{self, Ending, Sweep};
+use crate::jobs::inquiry;
 use crate::jobs::interrupt::{Failure, Interrupt};
 use crate::jobs::job::Job;
 use crate::jobs::paced::POLL;
@@ -17,7 +19,8 @@ use crate::jobs::report::Forecast;
 use crate::jobs::source::Input;
 use crate::keys::{KeySet, Matcher};
 use crate::units::bytes;
-use crate::upstream::Fault;
+
+const RETRY_AFTER: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub struct Start {
@@ -34,6 +37,7 @@ pub(super) async fn work(
     job.recorder.open(&job.plan)?;
     let input = open_input(&job, start.restored)?;
     let matcher = Arc::new(matcher(&job)?);
+    settle_list(&job, &stage).await?;
     live::begin(&job, start.proxied, &stage).await?;
     let begin_sweep = |plan: Arc<Plan>| {
         let sweep = Arc::new(Sweep::new(job.clone(), plan, matcher.clone(), input.clone()));
@@ -57,16 +61,32 @@ pub(super) async fn work(
     job.recorder.record().report.sample = sample;
     await_log(&job, &stage).await?;
 
-    let matched = {
+    let (is_dry_run, wants_explaining) = {
         let mut record = job.recorder.record();
         record.count();
-        record.report.matched
+        // For a policy it is the rule that nothing matches, and nobody is there to read why.
+        (record.is_dry_run(), record.report.matched == 0 && record.report.policy.is_none())
     };
-    if matched == 0 && !matches!(job.plan.source, Source::Backup { .. }) {
-        let other_dbs = other_dbs(&job).await.unwrap_or_default();
-        job.recorder.record().report.other_dbs = other_dbs;
+    // The job's own work is done, and stands whatever becomes of these.
+    if is_dry_run {
+        inquiry::check_rights(&job).await.ok();
+    }
+    if wants_explaining && !matches!(job.plan.source, Source::Backup { .. }) {
+        inquiry::explain_no_match(&job, &matcher).await.ok();
     }
     Ok(ending)
+}
+
+async fn settle_list(job: &Job, stage: &Stage) -> Result<(), Interrupt> {
+    loop {
+        let outcome = inquiry::settle_list_doubts(job).await;
+        let Err(Interrupt::Retry(hold) | Interrupt::Rescan(hold)) = outcome else {
+            *stage.hold.lock() = None;
+            return outcome;
+        };
+        *stage.hold.lock() = Some(hold);
+        job.pace(Arc::default()).sleep(RETRY_AFTER).await?;
+    }
 }
 
 fn open_input(job: &Job, restored: Option<Arc<Reader>>) -> Result<Option<Input>, Failure> {
@@ -127,12 +147,4 @@ async fn await_log(job: &Job, stage: &Stage) -> Result<(), Interrupt> {
         job.host.clock.sleep(POLL).await;
     }
     Ok(())
-}
-
-async fn other_dbs(job: &Job) -> Result<Vec<(u32, u64)>, Fault> {
-    let topology = job.host.servers.discover().await?;
-    let mut connection = job.connect(&topology.members[0].endpoint).await?;
-    let keyspace = connection.info(&["keyspace"]).await?;
-    let others = keyspace.numbered("db").filter(|(db, _)| *db != job.plan.db);
-    Ok(others.filter_map(|(db, fields)| Some((db, fields.number("keys")?))).collect())
 }

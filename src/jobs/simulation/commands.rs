@@ -98,7 +98,7 @@ impl Execution<'_> {
             }
             (["PEXPIRE", _], [key, ttl]) => {
                 let expires_at = Some(NOW + number(ttl));
-                let stored = self.get(key)?.expect("the script has just seen it");
+                let Some(stored) = self.get(key)? else { return Ok(Value::Int(0)) };
                 self.write(key, Some(Stored { expires_at, ..stored }))?;
                 Value::Int(1)
             }

@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::outlook::Outlook;
 use crate::jobs::round::{Round, Tally};
 use crate::jobs::source::Part;
 use crate::upstream::{Endpoint, Slots};
@@ -30,6 +31,8 @@ pub struct Pass {
     /// How many keys each part has given in this run.
     #[serde(skip)]
     pub yields: Vec<u64>,
+    #[serde(skip)]
+    pub outlook: Outlook,
     /// Where a walk may skip keys, it is repeated until it changes none.
     pub rewalks: Option<Rewalks>,
     /// Every part has ended, and the server was seen unchanged after that.
@@ -60,6 +63,31 @@ impl Pass {
         let walked =
             self.size.zip(self.progress()).map(|(size, progress)| (size as f64 * progress) as u64);
         walked.unwrap_or(self.tally.examined).max(self.tally.previewed)
+    }
+
+    /// `listed` is the number of keys in the list or backup that is walked.
+    pub fn note_round(
+        &mut self,
+        (start, end): (&Part, &Part),
+        round: &Round,
+        listed: Option<u64>,
+        is_cut_short: bool,
+    ) {
+        let by_position = || {
+            let share = (end.progress()? - start.progress()?) / self.parts.len() as f64;
+            Some(share * self.size.filter(|_| listed.is_none())? as f64)
+        };
+        let walked = by_position().unwrap_or(round.tally.examined as f64);
+        self.outlook.add(round, walked, is_cut_short);
+    }
+
+    /// About how many matching keys are still to come.
+    pub fn remaining(&self, listed: Option<u64>) -> Option<f64> {
+        if self.is_finished {
+            return Some(0.0);
+        }
+        let size = listed.or(self.size)? as f64;
+        self.outlook.remaining(size * (1.0 - self.progress()?), size)
     }
 
     /// Moves a part's checkpoint.

@@ -172,6 +172,12 @@ impl Record {
         }
     }
 
+    pub(in crate::jobs) fn warn(&mut self, warning: String) {
+        if !self.report.warnings.contains(&warning) && self.report.warnings.len() < MOST_NOTES {
+            self.report.warnings.push(warning);
+        }
+    }
+
     /// After a power cut the ledger may not know of every change.
     pub(in crate::jobs) fn may_have_changed_keys(&self) -> bool {
         let was_taken_up_again = self.journal.generation > 0;
@@ -194,6 +200,16 @@ impl Record {
         report.expired = tally.expired;
         report.in_doubt = tally.in_doubt;
         report.matched = tally.previewed + report.changed + report.unconfirmed + tally.refused;
+        if self.spec.task == Task::Expire {
+            // A key that is met again has the TTL that this job gave it.
+            let met_again = (report.changed + report.unconfirmed).saturating_sub(tally.changed);
+            report.with_ttl = tally.with_ttl.saturating_sub(met_again);
+        }
+        let remaining: Option<f64> = passes.iter().map(|pass| pass.remaining(self.listed)).sum();
+        let has_begun = passes.iter().next().is_some() && !is_sample;
+        if let Some(remaining) = remaining.filter(|_| has_begun) {
+            report.remaining = Some(remaining.round() as u64);
+        }
         report.progress = passes.progress(|_| true);
         let scanned = match self.listed.zip(report.progress) {
             Some((listed, progress)) => (listed as f64 * progress) as u64,
