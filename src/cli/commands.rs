@@ -3,13 +3,12 @@
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::CommandFactory;
 
 use super::arguments::{Arguments, ChangeFlags, Command, JobFlags, OneJob, Typed};
 use super::backend::{Backend, load, sidecar};
 use super::failure::{Failure, Outcome};
 use super::job_commands::JobContext;
-use super::{demo, output, status};
+use super::{demo, help, output, status};
 use crate::config::{Flags, PlaceFlags};
 use crate::jobs::{Spec, Stop, Task};
 use crate::sidecar::{self, Start};
@@ -106,7 +105,7 @@ pub(super) fn run(Arguments { command, place }: Arguments, typed: Typed) -> Outc
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Arguments::command(), "slacktide", &mut script);
+            clap_complete::generate(shell, &mut help::command(), "slacktide", &mut script);
             output::result(String::from_utf8_lossy(&script));
         }
         Command::Demo { keys } => demo::run(keys)?,

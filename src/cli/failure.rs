@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use super::output;
+use super::redact::without_passwords;
 use crate::admin::CallError;
 use crate::jobs::JobError;
 
@@ -20,6 +21,13 @@ impl Failure {
             Self::Usage(message) => (message, 2),
             Self::Failed(error) => (format!("{error:#}"), 1),
         };
+        // Read here, since the arguments may be what could not be parsed.
+        let arguments: Vec<String> =
+            std::env::args_os().map(|it| it.to_string_lossy().into()).collect();
+        let message = without_passwords(message, &arguments);
+        if arguments.iter().any(|argument| argument == "--json") {
+            output::result(serde_json::json!({ "error": message }));
+        }
         output::aside(format!("error: {message}"));
         status.into()
     }

@@ -1,6 +1,6 @@
 //! Opens slacktide's own connections, and logs them in.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
@@ -22,6 +22,14 @@ pub struct Dialer {
     pub dials: Arc<Dials>,
     access: Access,
     tls: Option<Arc<rustls::ClientConfig>>,
+}
+
+/// A name that is no file's may be the password itself, given to the wrong flag.
+fn unreadable(password_file: &Path) -> String {
+    match password_file.parent().filter(|_| !password_file.exists()) {
+        Some(folder) => format!("cannot find the password file in {}", folder.display()),
+        None => format!("cannot read the password file {}", password_file.display()),
+    }
 }
 
 impl Dialer {
@@ -51,7 +59,7 @@ impl Dialer {
         match (&self.access.address.password, &self.access.password_file) {
             (None, Some(path)) => {
                 let text = std::fs::read_to_string(path)
-                    .with_context(|| format!("cannot read the password file {}", path.display()))?;
+                    .with_context(|| unreadable(path))?;
                 let line = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
                 ensure!(!line.is_empty(), "the password file {} is empty", path.display());
                 Ok(Some(line.to_owned().into()))
