@@ -36,7 +36,9 @@ pub(super) fn render(sample: &SampleReport, seconds: f64, hints: &Hints) -> Stri
         with_range(sample.selected_keys, count),
         size.unwrap_or_default()
     );
-    sections.extend((!sample.prefixes.is_empty()).then(|| prefixes(sample)));
+    let (giant_rows, rows): (Vec<_>, Vec<_>) = sample.prefixes.iter().partition(|row| row.is_giant);
+    sections.extend((!rows.is_empty()).then(|| prefixes(&rows, sample)));
+    sections.extend((!giant_rows.is_empty()).then(|| giants(&giant_rows)));
     let by_size = match sample.size {
         SizeKind::Memory => "Size in memory",
         SizeKind::Length => "String value length",
@@ -145,9 +147,20 @@ fn usage_heading(
     usage(sample, None, None).map(|_| if sample.by_frequency.is_empty() { idle } else { frequency })
 }
 
-fn prefixes(sample: &SampleReport) -> String {
+fn giants(rows: &[&PrefixRow]) -> String {
+    let row = |row: &&PrefixRow| {
+        vec![
+            row.bytes.map_or("-".into(), |size| bytes(size.estimate)),
+            row.selection.clone().unwrap_or_default(),
+        ]
+    };
+    let table = table(&[">memory", "selection"], rows.iter().map(row));
+    format!("Giant keys. Each is counted once, and is in no row of prefixes:\n{table}")
+}
+
+fn prefixes(rows: &[&PrefixRow], sample: &SampleReport) -> String {
     let weight = |row: &PrefixRow| row.bytes.unwrap_or(row.keys).estimate;
-    let largest = sample.prefixes.iter().map(weight).max().unwrap_or(0);
+    let largest = rows.iter().copied().map(weight).max().unwrap_or(0);
     let row = |row: &PrefixRow| {
         let cells = [
             Some(cut(&row.prefix.to_string(), PREFIX_WIDTH)),
@@ -170,7 +183,7 @@ fn prefixes(sample: &SampleReport) -> String {
     ];
     let mut lines = vec![table(
         &headings.into_iter().flatten().collect::<Vec<_>>(),
-        sample.prefixes.iter().map(row),
+        rows.iter().copied().map(row),
     )];
     lines.push(
         "Idle and freq are medians. A row is selected by --prefix, or by --match if it has a *."
@@ -183,10 +196,8 @@ fn prefixes(sample: &SampleReport) -> String {
         name.width() <= PREFIX_WIDTH
             && flags == CommandLine::default().option(kind, Some(&name)).to_string()
     };
-    let special = sample
-        .prefixes
-        .iter()
-        .filter_map(|row| row.selection.as_ref().filter(|flags| !is_plain(row, flags)));
+    let special =
+        rows.iter().filter_map(|row| row.selection.as_ref().filter(|flags| !is_plain(row, flags)));
     lines.extend(special.enumerate().map(|(index, flags)| {
         format!("{}  {flags}", if index == 0 { "These need more:\n" } else { "" })
     }));
@@ -226,17 +237,28 @@ fn memory(memory: &Memory) -> String {
         0 => ", no maxmemory".into(),
         max => format!(" of {} ({:.0}%)", bytes(max), 100.0 * memory.used as f64 / max as f64),
     };
-    let accounted = memory.accounted_share.map(|share| {
-        // MEMORY USAGE counts each key's table entry, which the server books as overhead.
-        format!(
-            "\nThe selected keys account for {:.0}% of the dataset's {}.",
-            100.0 * share.min(1.0),
-            bytes(memory.dataset)
-        )
-    });
     let (used, policy, fragmentation) = (bytes(memory.used), &memory.policy, memory.fragmentation);
-    format!(
-        "Memory: {used} used{limit}, policy {policy}, fragmentation {fragmentation:.2}.{}",
-        accounted.unwrap_or_default()
-    )
+    let mut lines = vec![format!(
+        "Memory: {used} used{limit}, policy {policy}, fragmentation {fragmentation:.2}."
+    )];
+    if let Some(share) = memory.accounted_share {
+        let unexplained = memory.unexplained.filter(|_| share < 0.995);
+        lines.push(format!(
+            "The selected keys account for {:.0}% of the dataset's {}{}.",
+            100.0 * share,
+            bytes(memory.dataset),
+            unexplained
+                .map(|lack| format!(", which leaves {} unexplained", bytes(lack)))
+                .unwrap_or_default()
+        ));
+    }
+    if !memory.other_dbs.is_empty() {
+        let others = memory
+            .other_dbs
+            .iter()
+            .map(|other| format!("db {} has {}", other.db, keys(other.keys)));
+        let others = format!("Not sampled: {}.", others.collect::<Vec<_>>().join(", "));
+        lines.push(textwrap::fill(&others, WIDTH));
+    }
+    lines.join("\n")
 }

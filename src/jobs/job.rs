@@ -14,6 +14,7 @@ use super::rate::{Permit, RateLimit};
 use super::report::{Report, State, Stop};
 use super::state::{Folder, Record, Recorder};
 use crate::keys::Glob;
+use crate::sample::Subject;
 use crate::upstream::{Connection, Endpoint, Fault};
 
 /// A journal is left for the other once it is this many times the smallest part of a file.
@@ -90,6 +91,11 @@ impl Job {
 
     pub fn note(&self, note: String) {
         self.recorder.record().note(note);
+    }
+
+    /// What the commands that a sample suggests must keep to.
+    pub(super) fn subject(&self) -> Subject {
+        Subject { select: self.plan.select.clone(), server: self.recorder.record().server_flags() }
     }
 
     pub(super) fn pace(&self, gauges: Arc<Gauges>) -> Pace {

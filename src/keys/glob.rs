@@ -9,6 +9,9 @@ use super::Name;
 /// The server gives up on a pattern with about a thousand stars.
 const LONGEST: usize = 1000;
 
+/// A byte that stands for itself, or `None` for any run of bytes.
+pub type Piece = Option<u8>;
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 enum Token {
     Byte(u8),
@@ -83,6 +86,29 @@ impl Glob {
         self.tokens[token..].iter().all(|token| *token == Token::AnyRun)
     }
 
+    /// Whether it matches every name of that shape. It may miss that it does.
+    pub(super) fn covers(&self, pieces: &[Piece]) -> bool {
+        // Which numbers of pieces the tokens so far can take.
+        let mut reached = vec![false; pieces.len() + 1];
+        reached[0] = true;
+        for token in &self.tokens {
+            let before = reached.clone();
+            reached[0] &= *token == Token::AnyRun;
+            for (at, piece) in pieces.iter().enumerate() {
+                reached[at + 1] = match (token, piece) {
+                    (Token::AnyRun, _) => before[at + 1] || reached[at],
+                    (_, None) => false,
+                    (Token::Byte(wanted), Some(byte)) => before[at] && wanted == byte,
+                    (Token::AnyByte, Some(_)) => before[at],
+                    (Token::Class(members), Some(byte)) => {
+                        before[at] && members[usize::from(*byte)]
+                    }
+                };
+            }
+        }
+        reached[pieces.len()]
+    }
+
     /// Whether it has a star and rules out no byte anywhere, as with `*` or `?*`.
     pub(super) fn matches_everything(&self) -> bool {
         self.tokens.contains(&Token::AnyRun)
@@ -114,7 +140,7 @@ impl Glob {
 }
 
 /// Appends `byte` so that it stands for itself in a pattern.
-pub fn push_literal(pattern: &mut Vec<u8>, byte: u8) {
+pub(super) fn push_literal(pattern: &mut Vec<u8>, byte: u8) {
     // The comma, so that braces around one are not taken for a choice.
     if b"*?[]\\,".contains(&byte) {
         pattern.push(b'\\');

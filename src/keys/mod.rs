@@ -12,7 +12,7 @@ mod slips;
 
 pub use command_line::CommandLine;
 pub use diagnosis::{likely_cause, varied_examples};
-pub use glob::{Glob, push_literal};
+pub use glob::{Glob, Piece};
 pub use list::{Doubt, DoubtKind, ListError, ListFormat, ListReader, ListSink, import};
 pub use matcher::{Matcher, Verdict};
 pub use name::{Name, printable, write_line};

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use serde::{Deserialize, Serialize};
 
-use super::{CommandLine, Glob, ListFormat, Name};
+use super::{CommandLine, Glob, ListFormat, Name, Piece};
 use crate::units::{Size, Span};
 
 /// The server's idle clock wraps after 2^24 seconds.
@@ -149,6 +149,28 @@ impl Selection {
 
     pub fn is_everything(&self) -> bool {
         self.all && self.exclude.is_empty() && !self.has_conditions()
+    }
+
+    /// Its conditions, exclusions and db, for other names.
+    #[must_use]
+    pub fn without_names(&self) -> Self {
+        Self {
+            all: false,
+            prefix: Vec::new(),
+            patterns: Vec::new(),
+            keys_from: None,
+            column: None,
+            list_format: None,
+            ..self.clone()
+        }
+    }
+
+    /// Whether it names every key of that shape.
+    pub fn covers(&self, pieces: &[Piece]) -> bool {
+        let start: Vec<u8> = pieces.iter().map_while(|piece| *piece).collect();
+        self.all
+            || self.prefix.iter().any(|prefix| start.starts_with(&prefix.0))
+            || self.patterns.iter().any(|pattern| pattern.covers(pieces))
     }
 
     /// Refuses a selection that is likely a slip.

@@ -1,5 +1,6 @@
 //! Patterns that are valid, but were most likely meant as something else.
 
+use super::glob::{Piece, push_literal};
 use super::name::SEPARATORS;
 use super::{Glob, Name};
 
@@ -50,6 +51,26 @@ pub fn has_byte_escape(text: &[u8]) -> bool {
 }
 
 impl Glob {
+    /// With escapes wherever it would otherwise be taken for a slip. `None` if it is too long.
+    pub fn of_pieces(pieces: &[Piece]) -> Option<Self> {
+        let write = |escapes_all: bool| {
+            let mut text = Vec::new();
+            for piece in pieces {
+                match *piece {
+                    None => text.push(b'*'),
+                    Some(byte)
+                        if escapes_all && !byte.is_ascii_alphanumeric() && byte.is_ascii() =>
+                    {
+                        text.extend([b'\\', byte]);
+                    }
+                    Some(byte) => push_literal(&mut text, byte),
+                }
+            }
+            Self::try_from(Name(text)).ok()
+        };
+        write(false).filter(|glob| glob.check_as_guard().is_ok()).or_else(|| write(true))
+    }
+
     /// A selection that matches nothing does no harm, but `protect` or `--exclude` that matches
     /// nothing loses keys.
     pub fn check_as_guard(&self) -> Result<(), String> {
@@ -74,7 +95,7 @@ impl Glob {
             "it looks like several patterns: give each by itself".into()
         } else if signs.starts_with(' ') || signs.ends_with(' ') {
             "it has a space at its start or end".into()
-        } else if signs.starts_with('\'') || text.starts_with("“".as_bytes()) {
+        } else if signs.starts_with('\'') {
             "the quotes are part of the pattern: remove them".into()
         } else {
             return Ok(());

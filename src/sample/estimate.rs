@@ -6,6 +6,8 @@ use statrs::distribution::{Beta, ContinuousCDF, Gamma};
 use super::stats::Stats;
 
 const TAIL: f64 = 0.025;
+/// The upper end of the 95% interval for a Poisson count of one.
+const MOST_FOR_ONE_SEEN: f64 = 5.57;
 /// More draws than this count as this many: quantiles stay accurate, and intervals stay honest.
 const MOST_EFFECTIVE_DRAWS: f64 = 200_000.0;
 
@@ -17,7 +19,7 @@ pub struct Interval {
 }
 
 impl Interval {
-    fn exactly(value: u64) -> Self {
+    pub(super) fn exactly(value: u64) -> Self {
         Self { estimate: value, low: value, high: value }
     }
 
@@ -107,14 +109,66 @@ impl Design {
         let Self::Sample { draws, inflation, .. } = self else {
             return Interval::exactly(stats.bytes);
         };
-        let (sum, largest) = (stats.bytes as f64, 3.0 * stats.largest as f64);
+        let giants = stats.once.bytes as f64;
+        let sum = stats.bytes as f64 - giants;
+        let largest = 3.0 * stats.largest as f64;
         let variance = stats.bytes_squared * Self::inflation(draws, inflation);
         let quantile = |mean: f64, variance: f64, p| {
             let standard = Gamma::new(mean * mean / variance, 1.0);
             standard.map_or(mean, |gamma| gamma.inverse_cdf(p) * variance / mean) * self.weight()
         };
         let high = quantile(sum + largest, variance + largest * largest, 1.0 - TAIL);
-        Interval::around(sum * self.weight(), quantile(sum, variance, TAIL), high)
+        let low = quantile(sum, variance, TAIL);
+        let all_giants = giants * self.weight() * MOST_FOR_ONE_SEEN;
+        Interval::around(sum * self.weight() + giants, low + giants, high + all_giants)
+    }
+}
+
+/// A design, held within the memory that the server says it uses.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Scale {
+    design: Design,
+    ceiling: u64,
+    /// The same for every group, so that their sum is the total.
+    shrink: f64,
+}
+
+impl Scale {
+    pub(super) fn new(design: Design, all: &Stats, used: Option<u64>) -> Self {
+        let ceiling = used.unwrap_or(u64::MAX);
+        let giants = all.once.bytes as f64;
+        let others = (all.bytes as f64 - giants) * design.weight();
+        let shrink = ((ceiling as f64 - giants) / others.max(1.0)).clamp(0.0, 1.0);
+        Self { design, ceiling, shrink }
+    }
+
+    pub(super) fn keys(self, stats: &Stats) -> Interval {
+        let giants = stats.once.keys;
+        if giants > 0 && giants == stats.keys {
+            return Interval::exactly(giants);
+        }
+        let Interval { estimate, low, high } = self.design.keys(stats.keys - giants);
+        Interval { estimate: estimate + giants, low: low + giants, high: high + giants }
+    }
+
+    pub(super) fn bytes(self, stats: &Stats) -> Interval {
+        let estimate = self.sum_of_bytes(stats.bytes, stats.once.bytes);
+        if self.design == Design::Census {
+            return Interval::exactly(estimate);
+        }
+        let Interval { low, high, .. } = self.design.bytes(stats);
+        let low = (low as f64 * self.shrink) as u64;
+        Interval { estimate, low: low.min(estimate), high: high.clamp(estimate, self.ceiling) }
+    }
+
+    /// `once` is the part of `sum` that comes from giants.
+    pub(super) fn sum_of_keys(self, sum: u64, once: u64) -> u64 {
+        ((sum - once) as f64 * self.design.weight()).round() as u64 + once
+    }
+
+    pub(super) fn sum_of_bytes(self, sum: u64, once: u64) -> u64 {
+        let others = (sum - once) as f64 * self.design.weight() * self.shrink;
+        (others as u64 + once).min(self.ceiling)
     }
 }
 
@@ -132,14 +186,7 @@ mod tests {
             (0..POPULATION / 20).map(|_| size(1.0 - random.f64()) as u64).collect();
         let design =
             Design::Sample { population: POPULATION as u64, draws: 10_000, inflation: 1.0 };
-        let mut key = Observation {
-            key: Vec::new(),
-            key_type: String::new(),
-            ttl_seconds: None,
-            memory: None,
-            length: None,
-            usage: None,
-        };
+        let mut key = Observation::sized("", 0);
         let holds = |interval: Interval, truth| {
             usize::from((interval.low..=interval.high).contains(&truth))
         };

@@ -1,13 +1,14 @@
-//! Groups keys as a person would name them, in bounded memory.
+//! Proposes patterns that group keys as a person would name them, in bounded memory.
 //!
 //! Names go into a tree, one word a level. Words that look like ids share a wildcard at once. Words
 //! that turn out to be many and rare are folded into one later, keeping any stem that they share.
 
 use std::collections::BTreeMap;
 
-use super::stats::{Observation, Stats};
+use super::pattern::Pattern;
+use super::stats::Observation;
 use super::words::{Word, is_hex, words};
-use crate::keys::{Key, push_literal};
+use crate::keys::Piece;
 
 const DEEPEST: usize = 8;
 const WIDEST: usize = 2048;
@@ -33,7 +34,7 @@ type Edge = (Label, Option<u8>);
 struct Node {
     children: BTreeMap<Edge, Node>,
     /// Of the keys that end here, or that go no deeper.
-    own: Stats,
+    own: Members,
     keys: u64,
     bytes: u64,
     /// What all words of a wildcard begin with.
@@ -44,16 +45,60 @@ struct Node {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Tree {
+struct Tree {
     root: Node,
     nodes: usize,
 }
 
+/// Of all keys that have been seen.
+#[derive(Debug, Default, Clone, Copy)]
+pub(super) struct Totals {
+    keys: u64,
+    bytes: u64,
+}
+
+#[derive(Debug, Default, Clone, Copy)]
+struct Members {
+    keys: u64,
+    bytes: u64,
+    /// The index of one of them.
+    any: usize,
+}
+
 #[derive(Debug)]
-pub(super) struct Group {
-    /// `None` stands for a wildcard. No pieces at all are the long tail.
-    pub pieces: Vec<Option<u8>>,
-    pub stats: Stats,
+struct Group {
+    pieces: Vec<Piece>,
+    members: Members,
+}
+
+impl Totals {
+    pub(super) fn add(&mut self, key: &Observation) {
+        self.keys += 1;
+        self.bytes += key.memory.unwrap_or(0);
+    }
+}
+
+impl Members {
+    fn merge(&mut self, other: Self) {
+        self.keys += other.keys;
+        self.bytes += other.bytes;
+        self.any = self.any.max(other.any);
+    }
+}
+
+/// Patterns for the groups among `keys`, those with the most bytes first.
+pub(super) fn propose(keys: &[Observation], totals: Totals, names_lone_keys: bool) -> Vec<Pattern> {
+    let mut tree = Tree::default();
+    for (index, key) in keys.iter().enumerate() {
+        tree.add(index, key);
+    }
+    let pattern = |Group { pieces, members }| match members.keys as usize {
+        1 => Pattern::of_name(&keys[members.any].key).filter(|_| names_lone_keys),
+        // A few keys that end alike are chance, and would give a very wide pattern.
+        ..FEWEST_FOLDED if pieces.first() == Some(&None) => None,
+        _ => Pattern::new(pieces),
+    };
+    tree.into_groups(totals).into_iter().filter_map(pattern).collect()
 }
 
 /// What makes a part of the tree worth a row.
@@ -64,7 +109,7 @@ struct Bar {
 }
 
 impl Tree {
-    pub(super) fn add(&mut self, key: &Observation) {
+    fn add(&mut self, index: usize, key: &Observation) {
         let (mut node, bytes) = (&mut self.root, key.memory.unwrap_or(0));
         for word in words(&key.key).take(DEEPEST) {
             if node.is_closed {
@@ -83,7 +128,7 @@ impl Tree {
             }
         }
         (node.keys, node.bytes) = (node.keys + 1, node.bytes + bytes);
-        node.own.add(key);
+        node.own.merge(Members { keys: 1, bytes, any: index });
         if self.nodes > MOST_NODES {
             self.shrink();
         }
@@ -99,22 +144,20 @@ impl Tree {
         }
     }
 
-    /// Groups with the most bytes come first, and the long tail last.
-    pub(super) fn into_groups(mut self) -> Vec<Group> {
+    fn into_groups(mut self, totals: Totals) -> Vec<Group> {
         let mut share = SMALLEST_SHARE;
         loop {
             let part = |total: u64| (total as f64 * share).ceil() as u64;
             // In a small sample, every single key has a large share of the bytes.
-            let bytes =
-                part(self.root.bytes).max(10 * self.root.bytes / self.root.keys.max(1)).max(1);
-            let bar = Bar { keys: part(self.root.keys).max(2), bytes };
+            let bytes = part(totals.bytes).max(10 * totals.bytes / totals.keys.max(1)).max(1);
+            let bar = Bar { keys: part(totals.keys).max(2), bytes };
             self.root.settle(bar);
             let mut groups = Vec::new();
-            let tail = self.root.collect(&mut Vec::new(), bar, &mut groups);
+            self.root.collect(&mut Vec::new(), bar, &mut groups);
             if groups.len() <= MOST_GROUPS {
-                groups
-                    .sort_by_key(|group| std::cmp::Reverse((group.stats.bytes, group.stats.keys)));
-                groups.extend((tail.keys > 0).then(|| Group { pieces: Vec::new(), stats: tail }));
+                groups.sort_by_key(|group| {
+                    std::cmp::Reverse((group.members.bytes, group.members.keys))
+                });
                 return groups;
             }
             share *= 1.5;
@@ -123,7 +166,11 @@ impl Tree {
 }
 
 fn stem_key(word: &[u8]) -> Vec<u8> {
-    let letters = word.iter().take(STEM_KEY).take_while(|byte| byte.is_ascii_alphabetic()).count();
+    let letters = word
+        .iter()
+        .take(STEM_KEY)
+        .take_while(|byte| byte.is_ascii_alphabetic() || !byte.is_ascii())
+        .count();
     // A shorter stem, as in `id42`, counts only before what is plainly an id.
     if letters == STEM_KEY || is_hex(&word[letters..]) {
         word[..letters].to_vec()
@@ -160,7 +207,7 @@ impl Node {
     }
 
     fn absorb(&mut self, other: Self) {
-        self.own.merge(&other.own);
+        self.own.merge(other.own);
         (self.keys, self.bytes) = (self.keys + other.keys, self.bytes + other.bytes);
         self.is_folded |= other.is_folded;
         self.is_closed |= other.is_closed;
@@ -244,27 +291,28 @@ impl Node {
         self.children.values_mut().for_each(|child| child.settle(bar));
     }
 
-    fn total(&self) -> Stats {
-        let mut total = self.own.clone();
-        self.children.values().for_each(|child| total.merge(&child.total()));
+    fn total(&self) -> Members {
+        let mut total = self.own;
+        for child in self.children.values() {
+            total.merge(child.total());
+        }
         total
     }
 
     /// Adds the groups below this node, and gives the keys that are in none of them.
-    fn collect(&self, path: &mut Vec<Option<u8>>, bar: Bar, groups: &mut Vec<Group>) -> Stats {
-        let (mut rest, length) = (self.own.clone(), path.len());
+    fn collect(&self, path: &mut Vec<Piece>, bar: Bar, groups: &mut Vec<Group>) -> Members {
+        let (mut rest, length) = (self.own, path.len());
         let is_small_root = path.is_empty() && self.children.len() <= MOST_GROUPS / 2;
         for ((label, separator), child) in &self.children {
             if !(child.clears(bar) || child.keys == self.keys || is_small_root) {
-                rest.merge(&child.total());
+                rest.merge(child.total());
                 continue;
             }
             match label {
                 Label::Word(text) => path.extend(text.iter().copied().map(Some)),
                 Label::Wild(_) => {
-                    let stem =
-                        child.stem.iter().flatten().take_while(|byte| !byte.is_ascii_digit());
-                    path.extend(stem.copied().map(Some).chain([None]));
+                    let stem = without_ids(child.stem.as_deref().unwrap_or_default());
+                    path.extend(stem.iter().copied().map(Some).chain([None]));
                 }
             }
             path.extend(separator.map(Some));
@@ -274,12 +322,12 @@ impl Node {
                 path[length..].iter().all(|piece| piece.is_none() || piece == separator)
                     && matches!(label, Label::Wild(_));
             if adds_no_name {
-                rest.merge(&leftover);
+                rest.merge(leftover);
             } else if leftover.keys > 0 {
                 let is_open = separator.is_some();
                 groups.push(Group {
                     pieces: path.iter().copied().chain(is_open.then_some(None)).collect(),
-                    stats: leftover,
+                    members: leftover,
                 });
             }
             path.truncate(length);
@@ -288,27 +336,12 @@ impl Node {
     }
 }
 
-impl Group {
-    /// The text that all of its keys start with, if that is all there is to say.
-    pub(super) fn plain_prefix(&self) -> Option<Key> {
-        let (None, start) = self.pieces.split_last()? else { return None };
-        start.iter().copied().collect()
-    }
-
-    pub(super) fn pattern(&self) -> Vec<u8> {
-        let mut pattern = Vec::new();
-        for piece in &self.pieces {
-            match piece {
-                Some(byte) => push_literal(&mut pattern, *byte),
-                None => pattern.push(b'*'),
-            }
-        }
-        pattern
-    }
-
-    /// A name that is in this group, and in no narrower one.
-    pub(super) fn specimen(&self) -> Key {
-        self.pieces.iter().map(|piece| piece.unwrap_or(0)).collect()
+/// A stem up to its first digit, and not into the middle of a character.
+fn without_ids(stem: &[u8]) -> &[u8] {
+    let stem = stem.split(u8::is_ascii_digit).next().unwrap_or_default();
+    match str::from_utf8(stem) {
+        Err(cut) if cut.error_len().is_none() => &stem[..cut.valid_up_to()],
+        _ => stem,
     }
 }
 
@@ -330,15 +363,8 @@ mod tests {
                     .collect(),
                 literal => literal.to_string(),
             };
-            let key = template.chars().map(fill).collect::<String>().into_bytes();
-            tree.add(&Observation {
-                key,
-                key_type: String::new(),
-                ttl_seconds: None,
-                memory: Some(50),
-                length: None,
-                usage: None,
-            });
+            let key: String = template.chars().map(fill).collect();
+            tree.add(0, &Observation::sized(&key, 50));
             assert!(tree.nodes <= MOST_NODES);
         }
         tree
@@ -347,10 +373,12 @@ mod tests {
     const UUID_SHAPE: &str = "xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx";
 
     fn groups(templates: &[&str], each: usize) -> Vec<(String, u64)> {
-        let groups = tree(templates, each).into_groups().into_iter();
-        let mut named: Vec<_> = groups
-            .map(|group| (String::from_utf8(group.pattern()).unwrap(), group.stats.keys))
-            .collect();
+        let tree = tree(templates, each);
+        let totals = Totals { keys: tree.root.keys, bytes: tree.root.bytes };
+        let text = |pieces: Vec<Piece>| pieces.into_iter().map(|it| it.unwrap_or(b'*')).collect();
+        let named =
+            |group: Group| (String::from_utf8(text(group.pieces)).unwrap(), group.members.keys);
+        let mut named: Vec<_> = tree.into_groups(totals).into_iter().map(named).collect();
         named.sort();
         named
     }
@@ -367,6 +395,7 @@ mod tests {
             ("user:#:cart", "user:*:cart"),
             ("user:#:profile", "user:*:profile"),
             ("web:@:hits:#-#-#", "web:*:hits:*"),
+            ("用户#", "用户*"),
         ]
         .into_iter()
         .unzip();
@@ -378,16 +407,8 @@ mod tests {
     }
 
     #[test]
-    fn a_lone_key_keeps_its_shape() {
-        assert_eq!(
-            groups(&["dba_7", "user:123:cart"], 1),
-            [("dba_*".into(), 1), ("user:*:cart".into(), 1)]
-        );
-    }
-
-    #[test]
-    fn memory_is_bounded_and_nothing_is_lost_when_every_prefix_differs() {
+    fn memory_is_bounded_when_every_prefix_differs() {
         let found = groups(&["@:@:@:@", "@/@", "real:#"], 40_000);
-        assert_eq!(found, [(String::new(), 80_000), ("real:*".into(), 40_000)]);
+        assert_eq!(found, [("real:*".into(), 40_000)]);
     }
 }

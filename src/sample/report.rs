@@ -31,10 +31,14 @@ pub struct SampleReport {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct PrefixRow {
-    /// A literal prefix, or a pattern where an id stands inside the name, or `(other)`.
+    /// A literal prefix, or a pattern where an id stands inside the name, or a lone key's name, or
+    /// `(other)`.
     pub prefix: Name,
     /// The flags that select this row. The long tail has none.
     pub selection: Option<String>,
+    /// It is one key, which is counted once and stands for no others.
+    #[serde(default)]
+    pub is_giant: bool,
     pub keys: Interval,
     pub bytes: Option<Interval>,
     pub no_ttl_share: f64,
@@ -80,7 +84,37 @@ pub struct Memory {
     pub dataset: u64,
     /// The part of `dataset` that the estimate of the selected keys accounts for.
     pub accounted_share: Option<f64>,
+    /// In a sample of every key: the bytes of `dataset` that the estimate leaves.
+    #[serde(default)]
+    pub unexplained: Option<u64>,
     pub keys_in_other_dbs: u64,
+    /// The fullest of them.
+    #[serde(default)]
+    pub other_dbs: Vec<OtherDb>,
+    #[serde(default)]
+    pub shards: Vec<ShardMemory>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OtherDb {
+    pub db: u32,
+    pub keys: u64,
+    /// A rough figure, taken only where much memory is unexplained.
+    pub bytes: Option<u64>,
+}
+
+impl OtherDb {
+    /// Enough to tell the db with the memory from one with a few small keys.
+    pub const KEYS_WEIGHED: u64 = 300;
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ShardMemory {
+    pub server: String,
+    pub keys: u64,
+    pub dataset: u64,
+    pub resident: u64,
+    pub fullness: Option<f64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -28,10 +28,36 @@ impl Usage {
     }
 }
 
+#[cfg(test)]
+impl Observation {
+    pub(super) fn sized(name: &str, bytes: u64) -> Self {
+        let key_type = "string".into();
+        Self {
+            key: name.into(),
+            key_type,
+            ttl_seconds: None,
+            memory: Some(bytes),
+            length: None,
+            usage: None,
+        }
+    }
+}
+
+/// The part of a group's sums that comes from giants, and is not scaled up.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Once {
+    pub keys: u64,
+    pub bytes: u64,
+    pub with_ttl: u64,
+    pub bytes_without_ttl: u64,
+}
+
 #[derive(Debug, Default, Clone, PartialEq)]
 pub(super) struct Stats {
     pub keys: u64,
     pub bytes: u64,
+    pub once: Once,
+    /// These two leave giants out.
     pub bytes_squared: f64,
     pub largest: u64,
     pub with_ttl: u64,
@@ -62,7 +88,19 @@ impl Stats {
         }
     }
 
+    pub(super) fn add_once(&mut self, key: &Observation) {
+        let mut giant = Self::default();
+        giant.add(key);
+        let Self { keys, bytes, with_ttl, bytes_without_ttl, .. } = giant;
+        let once = Once { keys, bytes, with_ttl, bytes_without_ttl };
+        self.merge(&Self { once, bytes_squared: 0.0, largest: 0, ..giant });
+    }
+
     pub(super) fn merge(&mut self, other: &Self) {
+        self.once.keys += other.once.keys;
+        self.once.bytes += other.once.bytes;
+        self.once.with_ttl += other.once.with_ttl;
+        self.once.bytes_without_ttl += other.once.bytes_without_ttl;
         self.keys += other.keys;
         self.bytes += other.bytes;
         self.bytes_squared += other.bytes_squared;

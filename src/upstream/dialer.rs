@@ -58,8 +58,7 @@ impl Dialer {
     pub fn password(&self) -> anyhow::Result<Option<Secret>> {
         match (&self.access.address.password, &self.access.password_file) {
             (None, Some(path)) => {
-                let text = std::fs::read_to_string(path)
-                    .with_context(|| unreadable(path))?;
+                let text = std::fs::read_to_string(path).with_context(|| unreadable(path))?;
                 let line = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
                 ensure!(!line.is_empty(), "the password file {} is empty", path.display());
                 Ok(Some(line.to_owned().into()))

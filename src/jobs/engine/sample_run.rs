@@ -2,11 +2,13 @@
 
 use parking_lot::Mutex;
 
+use crate::jobs::inquiry::{MOST_OTHER_DBS, keys_in_other_dbs};
 use crate::jobs::interrupt::{Failure, Interrupt};
 use crate::jobs::job::Job;
 use crate::jobs::state::Passes;
-use crate::keys::Selection;
-use crate::sample::{Design, Memory, Observation, SampleOptions, SampleReport, Survey};
+use crate::sample::{
+    Design, Memory, Observation, OtherDb, SampleOptions, SampleReport, ShardMemory, Subject, Survey,
+};
 use crate::upstream::Info;
 
 /// The whole deployment, as it was before the first draw.
@@ -17,16 +19,16 @@ struct Extent {
 }
 
 pub(super) struct SampleRun {
-    select: Selection,
+    subject: Subject,
     options: SampleOptions,
     extent: Mutex<Option<Extent>>,
     survey: Mutex<Survey>,
 }
 
 impl SampleRun {
-    pub(super) fn new(select: &Selection, options: &SampleOptions) -> Self {
+    pub(super) fn new(subject: Subject, options: &SampleOptions) -> Self {
         Self {
-            select: select.clone(),
+            subject,
             options: options.clone(),
             extent: Mutex::default(),
             survey: Mutex::new(Survey::new(options.clone())),
@@ -45,13 +47,15 @@ impl SampleRun {
     }
 
     fn fraction_of(&self, keys: u64) -> Option<f64> {
-        let wanted = self.options.wanted().filter(|_| self.select.keys_from.is_none())?;
+        let wanted = self.options.wanted().filter(|_| self.subject.select.keys_from.is_none())?;
         (wanted < keys).then(|| wanted as f64 / keys as f64)
     }
 
-    pub(super) fn add(&self, observations: &[Observation]) {
+    pub(super) fn add(&self, observations: Vec<Observation>) {
         let mut survey = self.survey.lock();
-        observations.iter().for_each(|key| survey.add(key));
+        for key in observations {
+            survey.add(key);
+        }
     }
 
     pub(super) fn start_over(&self) {
@@ -69,7 +73,7 @@ impl SampleRun {
                 passes.iter().map(|pass| &pass.yields[..]),
             )
         });
-        let sampled = if self.select.keys_from.is_some() {
+        let sampled = if self.subject.select.keys_from.is_some() {
             tally.previewed
         } else {
             tally.returned - tally.missing
@@ -79,7 +83,7 @@ impl SampleRun {
             keys,
             sampled,
             memory,
-            &self.select,
+            &self.subject,
         )
     }
 }
@@ -88,6 +92,7 @@ async fn measure(job: &Job) -> Result<Extent, Interrupt> {
     let topology = job.host.servers.discover().await?;
     let mut keys = 0;
     let mut infos = Vec::new();
+    let mut shards = Vec::new();
     for primary in topology.primaries() {
         if primary.slots.is_empty() {
             continue;
@@ -95,17 +100,30 @@ async fn measure(job: &Job) -> Result<Extent, Interrupt> {
         let mut connection = job.connect(&primary.endpoint).await?;
         let unknown = "a sample needs DBSIZE or INFO, and the server forbids both";
         let count = connection.key_count(job.plan.db).await?;
-        keys += count.ok_or_else(|| Failure::Unsupported(unknown.into()))?;
-        infos.push(connection.info(&["memory", "keyspace"]).await?);
+        let count = count.ok_or_else(|| Failure::Unsupported(unknown.into()))?;
+        let info = connection.info(&["memory", "keyspace"]).await?;
+        let used = info.number("used_memory");
+        keys += count;
+        shards.push(ShardMemory {
+            server: primary.endpoint.to_string(),
+            keys: count,
+            dataset: info.number("used_memory_dataset").or(used).unwrap_or(0),
+            resident: info.number("used_memory_rss").unwrap_or(0),
+            fullness: info.fullness(),
+        });
+        infos.push(info);
     }
-    Ok(Extent { keys, memory: memory(&infos, job.plan.db) })
+    Ok(Extent { keys, memory: memory(&infos, shards, job.plan.db) })
 }
 
-fn memory(infos: &[Info], db: u32) -> Option<Memory> {
+fn memory(infos: &[Info], shards: Vec<ShardMemory>, db: u32) -> Option<Memory> {
     let sum = |field| infos.iter().map(|info| info.number::<u64>(field)).sum::<Option<u64>>();
-    let other_dbs =
-        infos.iter().flat_map(|info| info.numbered("db")).filter(|(number, _)| *number != db);
-    let (used, resident) = (sum("used_memory")?, sum("used_memory_rss").unwrap_or(0));
+    let other_dbs = keys_in_other_dbs(infos, db);
+    let keys_in_other_dbs = other_dbs.iter().map(|(_, keys)| keys).sum();
+    let other_dbs = other_dbs.into_iter().take(MOST_OTHER_DBS);
+    let other_dbs = other_dbs.map(|(db, keys)| OtherDb { db, keys, bytes: None }).collect();
+    let used = sum("used_memory")?;
+    let resident = shards.iter().map(|shard| shard.resident).sum();
     Some(Memory {
         used,
         maxmemory: sum("maxmemory").unwrap_or(0),
@@ -115,8 +133,11 @@ fn memory(infos: &[Info], db: u32) -> Option<Memory> {
         fullness: infos.iter().filter_map(Info::fullness).reduce(f64::max),
         resident,
         fragmentation: resident as f64 / used.max(1) as f64,
-        dataset: sum("used_memory_dataset").unwrap_or(used),
+        dataset: shards.iter().map(|shard| shard.dataset).sum(),
         accounted_share: None,
-        keys_in_other_dbs: other_dbs.filter_map(|(_, fields)| fields.number::<u64>("keys")).sum(),
+        unexplained: None,
+        keys_in_other_dbs,
+        other_dbs,
+        shards,
     })
 }

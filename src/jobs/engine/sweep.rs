@@ -43,7 +43,7 @@ impl Sweep {
         matcher: Arc<Matcher>,
         input: Option<Input>,
     ) -> Self {
-        let sample = plan.sample().map(|options| SampleRun::new(&plan.select, options));
+        let sample = plan.sample().map(|options| SampleRun::new(job.subject(), options));
         let mut scan = ScanSettings::default();
         // A sample must see the keys that do not match as well, to know their share.
         if sample.is_none() {
@@ -137,7 +137,7 @@ impl Sweep {
         }
         if let Some(sample) = &self.sample {
             // Under the record's lock, so that a sample that starts over gets none of these.
-            sample.add(&round.observations);
+            sample.add(round.observations);
         }
         Some(slots)
     }

@@ -2,6 +2,7 @@
 
 use std::io::BufReader;
 
+use super::other_dbs::{MOST_OTHER_DBS, keys_in_other_dbs};
 use super::primary::{Primary, pace_for_a_hint};
 use crate::disk::{FileReader, Opening};
 use crate::jobs::condition::{Conditions, FieldTtls, Inspector};
@@ -33,7 +34,8 @@ pub async fn explain_no_match(job: &Job, matcher: &Matcher) -> Result<(), Interr
     job.recorder.record().report.likely_cause = cause;
 
     let Some(primary) = primaries.first_mut() else { return Ok(()) };
-    for (db, keys) in primary.other_dbs(job.plan.db).await? {
+    let keyspace = primary.connection.unpaced.info(&["keyspace"]).await?;
+    for (db, keys) in keys_in_other_dbs(&[keyspace], job.plan.db).into_iter().take(MOST_OTHER_DBS) {
         primary.select(db).await?;
         if has_a_match(job, matcher, &listed, primary).await? {
             job.recorder.record().report.other_dbs.push((db, keys));

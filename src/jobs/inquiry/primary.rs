@@ -19,7 +19,6 @@ use crate::upstream::{Fault, Slots};
 const HINT_PATIENCE: Duration = Duration::from_secs(2);
 /// Bounds memory. A longer name is cut.
 const LONGEST_NAME: usize = 1024;
-const MOST_OTHER_DBS: usize = 16;
 
 pub(super) struct Primary {
     /// `None` outside a cluster.
@@ -60,17 +59,6 @@ impl Primary {
 
     pub(super) fn holds(&self, key: &[u8]) -> bool {
         self.slots.as_ref().is_none_or(|slots| slots.contains(Slots::of_key(key)))
-    }
-
-    /// The fullest dbs but `db`, each with its number of keys.
-    pub(super) async fn other_dbs(&mut self, db: u32) -> Result<Vec<(u32, u64)>, Fault> {
-        let keyspace = self.connection.unpaced.info(&["keyspace"]).await?;
-        let others = keyspace.numbered("db").filter(|(other, _)| *other != db);
-        let mut others: Vec<(u32, u64)> =
-            others.filter_map(|(db, fields)| Some((db, fields.number("keys")?))).collect();
-        others.sort_by_key(|(_, keys)| std::cmp::Reverse(*keys));
-        others.truncate(MOST_OTHER_DBS);
-        Ok(others)
     }
 
     pub(super) async fn select(&mut self, db: u32) -> Result<(), Fault> {

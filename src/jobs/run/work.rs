@@ -57,7 +57,13 @@ pub(super) async fn work(
     *stage.sweep_began.lock() = Some(job.host.clock.now());
     let sweep = begin_sweep(job.plan.clone());
     let ending = engine::cover(&sweep).await?;
-    let sample = sweep.sample_report();
+    let mut sample = sweep.sample_report();
+    if let Some(sample) = sample.as_mut().filter(|sample| sample.lacks_memory()) {
+        if let Some(memory) = &mut sample.memory {
+            inquiry::weigh_other_dbs(&job, &mut memory.other_dbs).await.ok();
+        }
+        sample.explain_lack(&job.subject());
+    }
     job.recorder.record().report.sample = sample;
     await_log(&job, &stage).await?;
 
