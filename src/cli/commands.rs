@@ -4,28 +4,18 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 
-use super::arguments::{Arguments, ChangeFlags, Command, JobFlags, OneJob, Typed};
+use super::arguments::{Arguments, Command, OneJob, Typed};
 use super::backend::{Backend, load, sidecar};
 use super::failure::{Failure, Outcome};
 use super::job_commands::JobContext;
 use super::{demo, help, output, status};
 use crate::config::{Flags, PlaceFlags};
-use crate::jobs::{Spec, Stop, Task};
+use crate::jobs::Stop;
 use crate::sidecar::{self, Start};
 use crate::upstream::{Dialer, server_config};
 
 pub(super) fn run(Arguments { command, place }: Arguments, typed: Typed) -> Outcome {
     let flags = Flags { place, ..Flags::default() };
-    let change = |task, change: ChangeFlags, job: JobFlags| {
-        (
-            Spec {
-                execute: change.execute,
-                log: change.log,
-                ..Spec::new(task, job.quoted.add_to(job.select), job.limits)
-            },
-            job.attach,
-        )
-    };
     let stop = |job: OneJob, stop| JobContext::observer(&flags, job.format)?.stop(job.id, stop);
     match command {
         Command::Serve { takeover, upstream, serve } => {
@@ -41,30 +31,9 @@ pub(super) fn run(Arguments { command, place }: Arguments, typed: Typed) -> Outc
                 if takeover { Start::Takeover } else { Start::Fresh },
             )?;
         }
-        Command::Purge { backup, backup_max_size, change: how, job } => {
-            let (spec, attach) = change(Task::Purge, how, job);
-            return JobContext::new(flags, attach, typed)?.submit(Spec {
-                backup,
-                backup_max_size,
-                ..spec
-            });
-        }
-        Command::Restore { restore, change: how, job } => {
-            let (spec, attach) = change(Task::Restore, how, job);
-            return JobContext::new(flags, attach, typed)?
-                .submit(Spec { restore: Some(restore), ..spec });
-        }
-        Command::Expire { change: how, expiry, job } => {
-            let (spec, attach) = change(Task::Expire, how, job);
-            return JobContext::new(flags, attach, typed)?
-                .submit(Spec { expire: Some(expiry), ..spec });
-        }
-        Command::Sample { options, job } => {
-            let spec = Spec {
-                sample: Some(options),
-                ..Spec::new(Task::Sample, job.quoted.add_to(job.select), job.limits)
-            };
-            return JobContext::new(flags, job.attach, typed)?.submit(spec);
+        Command::Job(job) => {
+            let (spec, attach) = job.into_spec();
+            return JobContext::new(flags, attach, typed)?.submit(spec);
         }
         Command::Apply { id, log, attach } => {
             return JobContext::new(flags, attach, typed)?.apply(id, log);

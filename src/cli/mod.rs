@@ -14,6 +14,8 @@ mod output;
 mod paths;
 mod progress;
 mod redact;
+#[cfg(test)]
+mod round_trip;
 mod sample;
 mod status;
 mod summary;

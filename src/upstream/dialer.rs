@@ -7,6 +7,7 @@ use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{Address, BlockingConnection, Dials, Endpoint, Fault, Secret, TlsFiles};
+use crate::keys::CommandLine;
 
 /// All that is needed to reach a deployment. It is stored without the password.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,6 +15,19 @@ pub struct Access {
     pub address: Address,
     pub password_file: Option<PathBuf>,
     pub tls: TlsFiles,
+}
+
+impl Access {
+    /// The flags that give it, less the password.
+    pub fn flags(&self) -> CommandLine {
+        let Self { address, password_file, tls: TlsFiles { ca, cert, key } } = self;
+        CommandLine::default()
+            .option("upstream", Some(address))
+            .path("password-file", password_file.as_deref())
+            .path("tls-ca", ca.as_deref())
+            .path("tls-cert", cert.as_deref())
+            .path("tls-key", key.as_deref())
+    }
 }
 
 /// Opens connections with one set of credentials.

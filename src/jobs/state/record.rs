@@ -18,7 +18,7 @@ use crate::control::Target;
 use crate::jobs::report::{Report, State};
 use crate::jobs::spec::{Spec, Task};
 use crate::keys::CommandLine;
-use crate::upstream::{Access, TlsFiles};
+use crate::upstream::Access;
 
 const VERSION: u32 = 2;
 const MOST_NOTES: usize = 16;
@@ -156,14 +156,8 @@ impl Record {
         if self.runner == Runner::Sidecar {
             return CommandLine::default();
         }
-        let Access { address, password_file, tls: TlsFiles { ca, cert, key } } = &self.access;
-        CommandLine::default()
-            .option("upstream", Some(address))
-            .option("target", Some(self.target).filter(|target| *target != Target::Auto))
-            .path("password-file", password_file.as_deref())
-            .path("tls-ca", ca.as_deref())
-            .path("tls-cert", cert.as_deref())
-            .path("tls-key", key.as_deref())
+        let target = Some(self.target).filter(|target| *target != Target::Auto);
+        self.access.flags().option("target", target)
     }
 
     pub(in crate::jobs) fn note(&mut self, note: String) {
