@@ -70,6 +70,7 @@ fn remarks(report: &Report) -> Vec<String> {
     holds
         .into_iter()
         .chain(used)
+        .chain(report.warnings.clone())
         .chain(report.paused_because.clone())
         .chain(report.error.clone())
         .collect()

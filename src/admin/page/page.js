@@ -6,7 +6,7 @@
  *   used_share: number, changed_per_second: number}} Second
  * @typedef {{estimate: number, low: number, high: number}} Interval
  * @typedef {{label: string, keys: number, bytes: number?, with_ttl: number}} Band
- * @typedef {{prefix: string, keys: Interval, bytes: Interval?, no_ttl_share: number,
+ * @typedef {{prefix: string, is_giant: boolean, keys: Interval, bytes: Interval?, no_ttl_share: number,
  *   median_idle_seconds: number?}} Prefix
  * @typedef {{id: number, keys: number, sampled: number, exact: boolean, command: string,
  *   prefixes: Prefix[], by_size: Band[], by_type: Band[], by_ttl: Band[], by_idle: Band[],
@@ -163,7 +163,7 @@ function sampleReport(sample) {
   const weight = (row) => (row.bytes ?? row.keys).estimate;
   const heaviest = Math.max(...sample.prefixes.map(weight));
   const prefixes = sample.prefixes.map((row) => [
-    html("code", "", row.prefix),
+    html("span", "", html("code", "", row.prefix), html("span", "faint", row.is_giant ? " one giant key" : "")),
     estimate(row.keys, compact.format),
     estimate(row.bytes, bytes),
     meter(weight(row) / heaviest),
