@@ -19,8 +19,9 @@ pub(super) type Extras = std::vec::IntoIter<Value>;
 pub(super) struct Script {
     source: String,
     hash: String,
-    /// EVAL loads the script as it runs it, so SCRIPT LOAD is never needed.
-    is_loaded: bool,
+    /// EVAL loads the script as it runs it, so SCRIPT LOAD is never needed. EVALSHA is tried first,
+    /// so that a login without it fails before any change.
+    may_be_loaded: bool,
     grouping: Grouping,
     conditions: Conditions,
     /// Those that the latest call was given.
@@ -34,7 +35,7 @@ impl Script {
         Self {
             hash: redis::Script::new(&source).get_hash().into(),
             source,
-            is_loaded: false,
+            may_be_loaded: true,
             grouping: Grouping::new(site.capabilities),
             conditions,
             sent: Vec::new(),
@@ -57,8 +58,8 @@ impl Script {
         self.grouping.share(items);
         for group in self.grouping.groups() {
             let call =
-                if self.is_loaded { ["EVALSHA", &self.hash] } else { ["EVAL", &self.source] };
-            self.is_loaded = true;
+                if self.may_be_loaded { ["EVALSHA", &self.hash] } else { ["EVAL", &self.source] };
+            self.may_be_loaded = true;
             values.clear();
             for index in group {
                 per_key(&items[*index], &mut values);
@@ -89,7 +90,7 @@ impl Script {
                 }
                 Ok(letters) => (letters, Extras::default()),
                 Err(Fault::NoScript) => {
-                    self.is_loaded = false;
+                    self.may_be_loaded = false;
                     return Ok(());
                 }
                 Err(Fault::Forbidden(why) | Fault::UnknownCommand(why)) => {
