@@ -185,10 +185,9 @@ fn prefixes(rows: &[&PrefixRow], sample: &SampleReport) -> String {
         &headings.into_iter().flatten().collect::<Vec<_>>(),
         rows.iter().copied().map(row),
     )];
-    lines.push(
-        "Idle and freq are medians. A row is selected by --prefix, or by --match if it has a *."
-            .into(),
-    );
+    let medians = usage_heading(sample, "Idle times are medians. ", "Frequencies are medians. ")
+        .unwrap_or("");
+    lines.push(format!("{medians}A row is selected by --prefix, or by --match if it has a *."));
     // Where that is not the whole truth, the flags are given in full.
     let is_plain = |row: &PrefixRow, flags: &str| {
         let name = row.prefix.to_string();
