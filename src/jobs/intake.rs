@@ -100,6 +100,9 @@ pub(super) fn make(mut spec: Spec, origin: Origin, folder: &Folder) -> Result<Ne
     if repeats > 0 {
         record.note(format!("the list repeats {}, and each key counts once", keys(repeats)));
     }
+    if listed == Some(0) {
+        record.warn("the list names no key, so there is nothing to do".into());
+    }
     if record.is_dry_run() {
         note_what_apply_will_do(&mut record);
     }

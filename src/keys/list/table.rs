@@ -149,9 +149,9 @@ impl Table {
             }
             if row.len() != self.first_row.len() {
                 return wrong(format!(
-                    "it has {} cells where the first row has {}, so its key cannot be told",
-                    row.len(),
-                    self.first_row.len()
+                    "the first row has {} cells and this one has {}, so its key cannot be told",
+                    self.first_row.len(),
+                    row.len()
                 ));
             }
             if row[self.column].is_empty() {

@@ -127,8 +127,8 @@ fn a_line_that_is_unreadable_or_can_be_read_two_ways_is_named() {
 #[test]
 fn a_row_whose_key_cannot_be_told_is_named() {
     for (row, cause) in [
-        ("0,a,b", "3 cells"),
-        ("0", "1 cells"),
+        ("0,a,b", "this one has 3"),
+        ("0", "this one has 1"),
         ("0,", "empty"),
         ("3,a", "db 3"),
         ("0, a", "space"),
