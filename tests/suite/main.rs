@@ -1,17 +1,21 @@
 //! The real binary against real servers, grouped by promise. `REDIS_SERVER` names the server.
 
 mod admin;
+mod apply;
 mod clients;
 mod cluster;
 mod cluster_support;
 mod deployments;
 mod expire;
 mod faults;
+mod guards;
 mod holds;
 mod idle;
 mod jobs;
+mod list_forms;
 mod lists;
 mod live_use;
+mod messages;
 mod operations;
 mod other_servers;
 mod parallel;
@@ -20,6 +24,7 @@ mod proxy;
 mod purge;
 mod released;
 mod sample;
+mod sample_rows;
 mod selection;
 mod soak;
 mod soak_servers;
