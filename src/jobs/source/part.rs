@@ -14,7 +14,7 @@ const FEW_RANGES: u64 = 16;
 const LONG_RANGE: u64 = 40;
 /// More windows place a jump in density more exactly, and each costs two round trips.
 const KEYS_PER_WINDOW: u64 = 50;
-const FEWEST_WINDOWS: u64 = 64;
+const FEWEST_WINDOWS: u64 = 256;
 const MOST_WINDOWS: u64 = 1024;
 const DRAWS_PER_PART: u64 = 500;
 
