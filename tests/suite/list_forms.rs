@@ -36,7 +36,7 @@ fn each_form_deletes_the_keys_that_it_names() {
 #[test]
 fn a_list_that_may_be_misread_stops_before_any_change() {
     let stack = Stack::filled(3);
-    stack.server.run(r#"MSET '"a b"' v 'a b' v"#);
+    stack.server.run(r#"MSET '"a b"' v 'a b' v owner v b,owner v"#);
     for (list, flags, cause) in [
         ("dead:0\ndead:1\u{a0}\n", "", "line 2: a no-break space"),
         ("dead:0\nde\u{200b}ad:1\n", "", "line 2: there is no key"),
@@ -48,13 +48,20 @@ fn a_list_that_may_be_misread_stops_before_any_change() {
         ("1) \"0\"\n2) 1) \"dead:0\"\n", "", "redis-cli --scan"),
         ("key,size\ndead:0,5\ndead:1\n", "", "line 3: the first row has 2 cells"),
         ("db,key\n0,dead:0\n2,dead:1\n", "", "line 3: this key is in db 2"),
+        ("key,note\ndead:0,\"5 inch\ndead:1,x\n", "", "line 2: a quote here takes in"),
+        ("key\tnote\ndead:0\t\"a\ndead:1\tb\"\n", "", "line 2: a quote here takes in"),
+        ("key\n\"dead:0\ndead:1\n", "", "line 2: a quote here takes in"),
+        ("dead:0,5\nkey,size\ndead:1,5\n", "--column key", "line 1: it stands above the header"),
+        ("id,owner\n1,dead:0\n", "--column 2", "line 1: owner may be a heading"),
+        ("\"dead:0\",\"dead:1\"\n", "--column 1", "the key dead:1 exists too"),
+        ("a,key\nb,owner\n", "", "line 2: it may be part of a table"),
         ("name,size\ndead:0,5\n", "--column key", "the first row has name, size"),
     ] {
         stack.write("list", list);
         for mode in ["", "--execute"] {
             stack.run(&format!("purge --keys-from list {flags} {mode}")).exits(1).says(cause);
         }
-        assert_eq!(stack.server.size(), 105, "{list}");
+        assert_eq!(stack.server.size(), 107, "{list}");
     }
 }
 

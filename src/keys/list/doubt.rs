@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::keys::Name;
 use crate::keys::name::{as_ordinary_text, is_visible};
+use crate::keys::slips::has_byte_escape;
 
 /// Enough for the key's column in any report.
-const MOST_PARTS: usize = 16;
+const MOST_PARTS: usize = 64;
 const CELL_ENDS: [char; 4] = [',', ';', '\t', '|'];
 /// What a name gets around it in code, in a chat or in a word processor.
 const WRAPPING: [char; 11] = ['"', '\'', '`', '[', ']', '“', '”', '„', '‘', '’', ' '];
@@ -27,8 +28,14 @@ pub struct Doubt {
 pub enum DoubtKind {
     /// Its quotes were taken away, and may be part of the name.
     Quotes,
-    /// It was left out as a table's header, and may be a name.
-    Header,
+    /// It was taken for a line of a table, and may be one name.
+    Table,
+    /// It was left out as a title above the header, and may be a row.
+    Title,
+    /// Its cell was taken for a key, and may be a heading.
+    Heading,
+    /// It was taken for a table's only row, and may be several names.
+    LoneRow,
     /// It was taken whole, and may be more than a name. There is no doubt if this key exists.
     Whole(Name),
 }
@@ -40,7 +47,7 @@ impl Doubt {
 
     /// `None` if `text` can be nothing but one name.
     pub(super) fn of_whole(line: u64, text: &[u8]) -> Option<Self> {
-        let is_clear = |byte: &u8| byte.is_ascii_graphic() && !b",;|\"'`[]".contains(byte);
+        let is_clear = |byte: &u8| byte.is_ascii_graphic() && !b",;|\"'`[]\\".contains(byte);
         if text.iter().fold(true, |all, byte| all & is_clear(byte)) {
             return None;
         }
@@ -58,8 +65,12 @@ impl Doubt {
         let cells = seen.split(CELL_ENDS).take(MOST_PARTS);
         let words = seen.split(|it| CELL_ENDS.contains(&it) || WRAPPING.contains(&it));
         let words = words.filter(|word| !word.is_empty()).take(MOST_PARTS);
-        let mut rivals = Vec::new();
-        for part in [&seen[..]].into_iter().chain(cells).chain(words) {
+        // A name can have one of the signs in it while another ends its cell.
+        let wider_cells = [',', ';', '\t', '"'].map(|end| seen.split(end).take(MOST_PARTS));
+        let parts = cells.chain(words).chain(wider_cells.into_iter().flatten());
+        let unescaped = has_byte_escape(text).then(|| Name::from_quoted(text).ok());
+        let mut rivals = Vec::from_iter(unescaped.flatten());
+        for part in [&seen[..]].into_iter().chain(parts) {
             let rival = Name(part.trim_matches(WRAPPING).into());
             if !rival.0.is_empty() && rival.0 != text && !rivals.contains(&rival) {
                 rivals.push(rival);
@@ -76,9 +87,25 @@ impl Doubt {
             DoubtKind::Quotes => format!(
                 "its quotes may be part of the name, since the key {rival} exists. {QUOTES_ADVICE}"
             ),
-            DoubtKind::Header => format!(
-                "it may be a table's header, or the key {rival}, which exists. Give --column for \
+            DoubtKind::Table => format!(
+                "it may be part of a table, or the key {rival}, which exists. Give --column for \
                  a table, or --list-format raw if each line is a name"
+            ),
+            DoubtKind::Title => format!(
+                "it stands above the header, where it would be left out, but the key {rival} \
+                 exists. Move the header to the top, or remove the line"
+            ),
+            DoubtKind::Heading => format!(
+                "{rival} may be a heading, or the key of that name, which exists. Give the heading \
+                 as --column, or add --list-format raw if the table has no header"
+            ),
+            DoubtKind::LoneRow => format!(
+                "only one cell of it would be taken, but the key {rival} exists too. Put one name \
+                 on each line, or add --list-format raw if it is a table of one row"
+            ),
+            DoubtKind::Whole(text) if has_byte_escape(&text.0) => format!(
+                "there is no key with its backslashes, but there is {rival}. Escapes are read only \
+                 between double quotes, so write each such name like that on a line of its own"
             ),
             DoubtKind::Whole(text)
                 if as_ordinary_text(&text.0).is_none() && !text.0.contains(&b'\t') =>

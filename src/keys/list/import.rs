@@ -4,9 +4,9 @@ use std::io::{self, BufReader, Read};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::doubt::{Doubt, DoubtKind};
+use super::doubt::Doubt;
 use super::line::{ListFormat, Reading};
-use super::reader::{LONGEST_LINE, ListError, ListReader, content};
+use super::reader::{LONGEST_LINE, ListError, ListReader};
 use super::table::Table;
 
 /// A table's header is looked for in this much.
@@ -45,6 +45,14 @@ pub fn import(
         None => None,
     };
     let Some(table) = table else { return import.lines(head.as_slice().chain(rest)) };
+    for doubt in table.doubts_of_title(&head) {
+        import.sink.doubt(&doubt)?;
+    }
+    if format.is_none() {
+        for doubt in table.doubts_of_first_row(&head) {
+            import.sink.doubt(&doubt)?;
+        }
+    }
     table.read((&head[table.offset..]).chain(rest), db, |line, cell| {
         import.take(&Reading::of_cell(line, cell, format)?)
     })
@@ -55,16 +63,18 @@ impl Import<'_> {
     fn usual_table(&mut self, head: &[u8]) -> Result<Option<Table>, ListError> {
         let Some(table) = Table::with_heading(head, USUAL_HEADING)? else { return Ok(None) };
         let line = table.lines_above + 1;
-        let (above, rest) = head.split_at(table.offset);
-        if above.trim_ascii().is_empty() {
-            let header = rest.split_inclusive(|byte| *byte == b'\n').next().unwrap_or_default();
-            self.sink.doubt(&Doubt::of_literal(line, DoubtKind::Header, content(header)))?;
+        if head[..table.offset].trim_ascii().is_empty() {
+            // With one column, a line below the header is the same name either way.
+            let lines = if table.has_one_column() { 1 } else { usize::MAX };
+            for doubt in Table::doubts_of_form(head).take(lines) {
+                self.sink.doubt(&doubt)?;
+            }
             Ok(Some(table))
         } else if table.has_one_column() {
             Ok(None)
         } else {
-            let why = "it looks like a table's header, below other lines. Give --column key to \
-                       leave those out, or --list-format raw if each line is a name";
+            let why = "it looks like a table's header, below other lines. Give --column key if \
+                       those are a title, or --list-format raw if each line is a name";
             Err(ListError::at(line, why))
         }
     }

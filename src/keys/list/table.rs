@@ -5,7 +5,8 @@ use std::num::NonZeroUsize;
 
 use csv::{ByteRecord, ReaderBuilder};
 
-use super::reader::{LONGEST_LINE, ListError, UTF8_BOM};
+use super::doubt::{Doubt, DoubtKind};
+use super::reader::{LONGEST_LINE, ListError, UTF8_BOM, content};
 use crate::keys::Name;
 
 /// Reports put a title, a date or an Excel `sep=` line above the header.
@@ -124,6 +125,38 @@ impl Table {
         self.first_row.len() == 1
     }
 
+    /// The lines of `head` that are taken for a table's, and may each be one name.
+    pub(super) fn doubts_of_form(head: &[u8]) -> impl Iterator<Item = Doubt> {
+        first_lines(head)
+            .map(|(_, above, line)| Doubt::of_literal(above + 1, DoubtKind::Table, content(line)))
+    }
+
+    /// The lines above the header, which are left out as a title, and may be rows.
+    pub(super) fn doubts_of_title(&self, head: &[u8]) -> impl Iterator<Item = Doubt> {
+        first_lines(&head[..self.offset]).filter_map(|(_, above, line)| {
+            let cells = reader(line, self.delimiter).byte_records().next()?.ok()?;
+            Some(Doubt::of_literal(above + 1, DoubtKind::Title, cells.get(self.column)?))
+        })
+    }
+
+    /// What is taken for the first row of a table with no header may be something else.
+    pub(super) fn doubts_of_first_row(&self, head: &[u8]) -> Vec<Doubt> {
+        if self.has_header {
+            return Vec::new();
+        }
+        let line = self.lines_above + 1;
+        let cell = &self.first_row[self.column];
+        if first_lines(head).nth(1).is_none() {
+            let others =
+                self.first_row.iter().filter(|other| *other != cell).take(MOST_TITLE_LINES);
+            return others
+                .map(|other| Doubt::of_literal(line, DoubtKind::LoneRow, other))
+                .collect();
+        }
+        let is_worded = heading(cell).chars().all(|it| it.is_alphabetic() || " _-".contains(it));
+        Vec::from_iter(is_worded.then(|| Doubt::of_literal(line, DoubtKind::Heading, cell)))
+    }
+
     /// `input` begins at the first row. `take` is given each key's line and cell.
     pub(super) fn read(
         &self,
@@ -147,6 +180,13 @@ impl Table {
             if self.is_no_data(&row) {
                 continue;
             }
+            if self.may_be_several_rows(&row) {
+                return wrong(
+                    "a quote here takes in later lines, which may be rows with keys of their own: \
+                     remove the quote if it is a stray one, or else the cell's line breaks"
+                        .into(),
+                );
+            }
             if row.len() != self.first_row.len() {
                 return wrong(format!(
                     "the first row has {} cells and this one has {}, so its key cannot be told",
@@ -167,6 +207,20 @@ impl Table {
             take(line, &row[self.column])?;
         }
         Ok(())
+    }
+
+    /// A stray quote makes one cell of all up to the next quote, or to the end of the file.
+    fn may_be_several_rows(&self, row: &ByteRecord) -> bool {
+        if memchr::memchr2(b'\n', b'\r', row.as_slice()).is_none() {
+            return false;
+        }
+        let text = row.iter().collect::<Vec<_>>().join(&self.delimiter);
+        let is_a_row = |line: &[u8]| {
+            let cells = line.split(|byte| *byte == self.delimiter).count();
+            !line.is_empty() && cells >= self.first_row.len()
+        };
+        let mut lines = text.split(|byte| b"\r\n".contains(byte));
+        lines.next().is_some_and(is_a_row) && lines.any(is_a_row)
     }
 
     /// Tables get joined with `cat`, so a header can come again.

@@ -64,7 +64,7 @@ proptest! {
 
     #[test]
     fn reads_back_what_a_spreadsheet_wrote(
-        keys in prop::collection::vec("[a-c][a-c,;\"\t\n é]{0,6}[a-c]", 1..8),
+        keys in prop::collection::vec("[a-c]([a-c,;\"\t é]{0,6}|\n)[a-c]", 1..8),
         delimiter in prop::sample::select(&b",;\t"[..]),
     ) {
         let mut sheet = csv::WriterBuilder::new().delimiter(delimiter).from_writer(Vec::new());
@@ -164,6 +164,9 @@ fn a_line_that_may_hold_another_name_has_that_as_a_rival() {
         ("a\u{a0}b".as_bytes(), "a b"),
         ("ma\u{ad}il".as_bytes(), "mail"),
         (b"caf\xe9", "café"),
+        (b"tenant|user:1,5", "tenant|user:1"),
+        (b"5,\"user:a,b\"", "user:a,b"),
+        (br"\x00user:1", "\0user:1"),
         (b"\"a b\"", "\"a b\""),
     ] {
         let doubts = read(line, None, None).unwrap().doubts;
