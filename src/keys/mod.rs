@@ -18,6 +18,7 @@ pub use matcher::{Matcher, Verdict};
 pub use name::{Name, printable, write_line};
 pub use selection::{KeyType, QuotedFlags, Selection};
 pub use set::KeySet;
+pub use slips::NearMisses;
 
 /// A key's name.
 pub type Key = Vec<u8>;

@@ -80,6 +80,17 @@ pub(super) fn is_visible(letter: char) -> bool {
         && !CodePointSetData::new::<DefaultIgnorableCodePoint>().contains(letter)
 }
 
+/// A space or the like at either end. Control bytes are no result of pasting, but of binary names.
+pub(super) fn unseen_end(text: &[u8]) -> Option<char> {
+    let ends = [text.first()?, text.last()?];
+    if ends.iter().all(|byte| byte.is_ascii_graphic()) {
+        return None;
+    }
+    let text = String::from_utf8_lossy(text);
+    let is_unseen = |end: &char| end.is_whitespace() || !(end.is_ascii() || is_visible(*end));
+    [text.chars().next()?, text.chars().next_back()?].into_iter().find(is_unseen)
+}
+
 /// `bytes` as text, if that shows all that there is to them.
 pub(super) fn as_ordinary_text(bytes: &[u8]) -> Option<&str> {
     let text = str::from_utf8(bytes).ok()?;

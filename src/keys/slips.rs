@@ -1,7 +1,7 @@
 //! Patterns that are valid, but were most likely meant as something else.
 
 use super::glob::{Piece, push_literal};
-use super::name::SEPARATORS;
+use super::name::{SEPARATORS, unseen_end};
 use super::{Glob, Name};
 
 /// What a backslash has escaped is meant as it stands, and is no sign of a slip.
@@ -50,6 +50,26 @@ pub fn has_byte_escape(text: &[u8]) -> bool {
     unescaped_signs(text).contains(BYTE_ESCAPE)
 }
 
+/// Neither a letter or digit of ASCII, nor the inside of a UTF-8 character.
+fn begins_a_sign(byte: u8) -> bool {
+    !byte.is_ascii_alphanumeric() && !(0x80..0xc0).contains(&byte)
+}
+
+/// The bytes that `unescaped_signs` was made from, with a letter for each escape.
+fn without_escapes(signs: &str) -> Vec<u8> {
+    signs.chars().map(|sign| u8::try_from(sign).unwrap_or(b'x')).collect()
+}
+
+fn is_several(signs: &str, is_one_name: bool) -> bool {
+    let names = signs.split([',', '\n']).filter(|part| part.contains(':'));
+    ["*,", "* ", "*|", "*;", "*\n", "*\r", "*\t"].iter().any(|joint| signs.contains(joint))
+        || (is_one_name && names.count() > 1)
+}
+
+fn is_in_quotes(text: &[u8]) -> bool {
+    ["'", "\"", "`", "‘", "“", "„", "[\"", "['"].iter().any(|it| text.starts_with(it.as_bytes()))
+}
+
 impl Glob {
     /// With escapes wherever it would otherwise be taken for a slip. `None` if it is too long.
     pub fn of_pieces(pieces: &[Piece]) -> Option<Self> {
@@ -58,11 +78,7 @@ impl Glob {
             for piece in pieces {
                 match *piece {
                     None => text.push(b'*'),
-                    Some(byte)
-                        if escapes_all && !byte.is_ascii_alphanumeric() && byte.is_ascii() =>
-                    {
-                        text.extend([b'\\', byte]);
-                    }
+                    Some(byte) if escapes_all && begins_a_sign(byte) => text.extend([b'\\', byte]),
                     Some(byte) => push_literal(&mut text, byte),
                 }
             }
@@ -91,11 +107,11 @@ impl Glob {
             let stem = text.strip_suffix(b"%").unwrap_or(text);
             let prefix = Name([stem, b"*"].concat());
             format!("it looks like a prefix, but it matches only that one name: write {prefix}")
-        } else if ["*,", "* ", "*|", "*;"].iter().any(|joint| signs.contains(joint)) {
+        } else if unseen_end(&without_escapes(&signs)).is_some() {
+            "it has a space or an invisible character at its start or end".into()
+        } else if is_several(&signs, is_one_name) {
             "it looks like several patterns: give each by itself".into()
-        } else if signs.starts_with(' ') || signs.ends_with(' ') {
-            "it has a space at its start or end".into()
-        } else if signs.starts_with('\'') {
+        } else if is_in_quotes(text) {
             "the quotes are part of the pattern: remove them".into()
         } else {
             return Ok(());
@@ -105,13 +121,36 @@ impl Glob {
              a backslash before its punctuation"
         ))
     }
+}
 
-    /// Whether `key` looks as if this pattern, which is one whole name, was meant as its prefix.
-    pub fn seems_meant_for(&self, key: &[u8]) -> bool {
-        let name = &self.text().0;
-        let next = key.strip_prefix(&name[..]).and_then(<[u8]>::first);
-        next.is_some_and(|next| SEPARATORS.contains(next))
-            && self.only_name().as_ref() == Some(name)
+/// A valid guard, and the names that it misses although they look like the ones it was meant for.
+pub struct NearMisses<'a> {
+    guard: &'a Glob,
+    /// `billing`, of `billing` or `billing.*`.
+    stem: Option<&'a [u8]>,
+    start: Vec<u8>,
+}
+
+impl<'a> NearMisses<'a> {
+    pub fn of(guard: &'a Glob) -> Self {
+        let text = &guard.text().0[..];
+        let start = guard.literal_start();
+        let stem = text.strip_suffix(b".*").unwrap_or(text);
+        Self { guard, stem: start.starts_with(stem).then_some(stem), start }
+    }
+
+    /// The pattern that would spare `key`, which the guard does not match, if it is a near miss.
+    pub fn better_guard(&self, key: &[u8]) -> Option<Name> {
+        let next = self.stem.and_then(|stem| key.strip_prefix(stem)?.first());
+        if let Some((stem, next)) = self.stem.zip(next.filter(|next| SEPARATORS.contains(next))) {
+            return Some(Name([stem, &[*next, b'*']].concat()));
+        }
+        let mut places = memchr::memchr_iter(*self.start.first()?, key);
+        let is_after_a_prefix = |at: &usize| {
+            *at > 0 && SEPARATORS.contains(&key[at - 1]) && self.guard.matches(&key[*at..])
+        };
+        places.find(is_after_a_prefix)?;
+        Some(Name([b"*", &self.guard.text().0[..]].concat()))
     }
 }
 
@@ -139,6 +178,14 @@ mod tests {
             ("a:* b:*", "several"),
             (" billing:*", "space"),
             ("'billing:*'", "quotes"),
+            ("\"billing:*\"", "quotes"),
+            ("“billing:*”", "quotes"),
+            ("[\"billing:*\"]", "quotes"),
+            ("billing:*\u{a0}", "invisible"),
+            ("billing:*\u{200b}", "invisible"),
+            ("billing:*\r", "invisible"),
+            ("a:*\nb:*", "several"),
+            ("a:1,a:2", "several"),
             (r"\xac\xed*", "--quoted-exclude"),
         ] {
             assert!(check(text).unwrap_err().contains(cause), "{text}");
@@ -152,12 +199,29 @@ mod tests {
             "user:1",
             "*:",
             "billing.*",
-            "\"user:*\"",
+            "\\\"user:*\"",
+            "a*\\\u{a0}",
             r"billing\:",
             r"\^a*",
             r"a\\d*",
         ] {
             assert_eq!(check(text), Ok(()), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_near_miss_gets_the_pattern_that_would_spare_it() {
+        for (guard, key, better) in [
+            ("billing", "billing:1", Some("billing:*")),
+            ("billing.*", "billing:1", Some("billing:*")),
+            ("T:keep:*", "MySite:T:keep:1", Some("*T:keep:*")),
+            ("user:1", "user:12", None),
+            ("T:*", "MySite:AT:1", None),
+            ("*:lock", "a:lock:1", None),
+        ] {
+            let guard = Glob::try_from(Name(guard.into())).unwrap();
+            let found = NearMisses::of(&guard).better_guard(key.as_bytes());
+            assert_eq!(found, better.map(|it| Name(it.into())), "{guard}");
         }
     }
 }

@@ -106,3 +106,17 @@ fn a_dry_run_meets_the_backups_troubles() {
     stack.write("policy.toml", format!("{policy}\njob.backup = 'absent/b'"));
     stack.run("check policy.toml").exits(1).says("there is no folder");
 }
+
+#[test]
+fn a_guard_that_lacks_the_librarys_prefix_is_pointed_out_in_both_runs() {
+    let stack = Stack::new();
+    stack.server.run("MSET MySite:T:1 v MySite:T:keep:1 v");
+    stack
+        .run("purge --match 'T:*' --exclude 'T:keep:*'")
+        .says("--match 'MySite:T:*' --exclude 'MySite:T:keep:*' would match MySite:T:1");
+    for mode in ["", "--execute"] {
+        stack
+            .run(&format!("purge --prefix MySite: --exclude 'T:keep:*' {mode}"))
+            .says("and *T:keep:* would");
+    }
+}

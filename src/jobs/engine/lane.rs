@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::gate::Gate;
 use super::identity::ServerIdentity;
 use super::idle_evidence::IdleClocks;
+use super::near_misses::warn_of_near_misses;
 use super::preview::Preview;
 use super::screen::Screen;
 use super::sweep::Sweep;
@@ -171,6 +172,7 @@ impl Lane {
         let items = self.gather(part, &mut round).await?;
         let has_acted = !items.is_empty();
         round.named = items.len() as u64;
+        warn_of_near_misses(&self.shared.sweep, &items);
         let (outcome, met_again) = match &mut self.handler {
             Handler::Gate(gate) => {
                 (gate.handle(items, &mut self.primary, &mut round).await, gate.effect.met_again)

@@ -10,6 +10,7 @@ mod gate;
 mod identity;
 mod idle_evidence;
 mod lane;
+mod near_misses;
 mod preview;
 mod rehash;
 mod replica;

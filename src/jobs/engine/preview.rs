@@ -26,20 +26,6 @@ impl Preview {
         self.operation.preferred_batch(connection).or(inspected).unwrap_or(1)
     }
 
-    /// `--exclude billing` is valid, and spares no `billing:1`.
-    fn warn_of_idle_guards(&self, matches: &[Item]) {
-        let protect = self.sweep.job.protection();
-        let guards = self.sweep.plan.select.exclude.iter().chain(&*protect);
-        for guard in guards.filter(|guard| guard.only_name().is_some()) {
-            if matches.iter().any(|item| guard.seems_meant_for(&item.key)) {
-                self.sweep.job.recorder.record().warn(format!(
-                    "{guard} guards only that one name, and keys that begin with it are among the \
-                     matches: add a * to spare those too"
-                ));
-            }
-        }
-    }
-
     pub(super) async fn handle(
         &mut self,
         mut items: Vec<Item>,
@@ -67,7 +53,6 @@ impl Preview {
             round.tally.previewed += matches.len() as u64;
             return Ok(());
         }
-        self.warn_of_idle_guards(&matches);
         // Nothing may cut the round short once its keys are counted and logged.
         while !job.recorder.log(&[])? {
             connection.pace.hold(Hold::LogBehind).await?;

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::doubt::{Doubt, DoubtKind, QUOTES_ADVICE};
 use super::reader::ListError;
-use crate::keys::name::{is_plain, is_visible};
+use crate::keys::name::{is_plain, unseen_end};
 use crate::keys::{Key, Name};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
@@ -121,15 +121,4 @@ fn numbered_item(text: &[u8]) -> Option<&[u8]> {
     let text = text.trim_ascii_start();
     let digits = text.iter().take_while(|byte| byte.is_ascii_digit()).count();
     text[digits..].strip_prefix(b") ").filter(|_| digits > 0)
-}
-
-/// A space or the like at either end. Control bytes are no result of pasting, but of binary names.
-fn unseen_end(text: &[u8]) -> Option<char> {
-    let ends = [text.first()?, text.last()?];
-    if ends.iter().all(|byte| byte.is_ascii_graphic()) {
-        return None;
-    }
-    let text = String::from_utf8_lossy(text);
-    let is_unseen = |end: &char| end.is_whitespace() || !(end.is_ascii() || is_visible(*end));
-    [text.chars().next()?, text.chars().next_back()?].into_iter().find(is_unseen)
 }
