@@ -48,7 +48,12 @@ pub fn likely_cause(select: &Selection, listed: &[Key], stored: &[Key]) -> Optio
     let slip = select.prefix.iter().find_map(|prefix| slip_in_prefix(&prefix.0, stored));
     slip.or_else(|| select.patterns.iter().find_map(|pattern| slip_in_pattern(pattern, stored)))
         .or_else(|| other_case(&names, stored))
-        .or_else(|| prefix_that_a_library_adds(&names, stored))
+        .or_else(|| {
+            let spared = Selection { exclude: select.exclude.clone(), ..names.clone() };
+            prefix_that_a_library_adds(&spared, stored, |added, key| {
+                format!(", and {} would match {key}", flags_behind(added, select))
+            })
+        })
 }
 
 fn by_names(prefix: Vec<Name>, patterns: Vec<Glob>) -> Selection {
@@ -81,7 +86,7 @@ fn slip_in_prefix(prefix: &[u8], stored: &[Key]) -> Option<String> {
         let corrected = Name::from_quoted(prefix).ok().map(|name| by_prefix(&name.0));
         Some(format!("only --quoted-prefix reads escapes such as \\x00{}", advise(corrected)))
     } else if is_regex_like(prefix) {
-        let corrected = by_pattern(&glob_for_regex(prefix));
+        let corrected = glob_for_regex(prefix);
         Some(format!(
             "--prefix is taken literally, not as a regular expression{}",
             advise(corrected)
@@ -103,13 +108,14 @@ fn slip_in_prefix(prefix: &[u8], stored: &[Key]) -> Option<String> {
 fn slip_in_pattern(pattern: &Glob, stored: &[Key]) -> Option<String> {
     const NO_REGEX: &str = "--match takes a glob, not a regular expression";
     let text = &pattern.text().0[..];
-    let as_glob = advice(by_pattern(&glob_for_regex(text)), stored);
+    let as_glob = advice(glob_for_regex(text), stored);
     if has_byte_escape(text) {
         let corrected = Name::from_quoted(text).ok().and_then(|name| by_pattern(&name.0));
         let advice = advice(corrected, stored).unwrap_or_default();
         Some(format!("only --quoted-match reads escapes such as \\x00{advice}"))
     } else if is_regex_like(text) {
-        Some(format!("{NO_REGEX}{}", as_glob.unwrap_or_default()))
+        let by_list = ". To select by one, filter a dry run's --log, and give that to --keys-from";
+        Some(format!("{NO_REGEX}{}", as_glob.as_deref().unwrap_or(by_list)))
     } else if let Some(name) = pattern.only_name() {
         let advice = advice(Some(by_prefix(&name)), stored)?;
         Some(format!("--match with no * takes only that one name{advice}"))
@@ -130,23 +136,18 @@ fn unwrapped(mut text: &[u8]) -> &[u8] {
     text
 }
 
-/// The nearest glob for the simplest regular expressions.
-fn glob_for_regex(regex: &[u8]) -> Vec<u8> {
-    let regex = String::from_utf8_lossy(regex.strip_prefix(b"^").unwrap_or(regex)).into_owned();
+/// `None` where a glob could take names that the regular expression does not, as for `\d+`.
+fn glob_for_regex(regex: &[u8]) -> Option<Selection> {
+    let regex = str::from_utf8(regex.strip_prefix(b"^").unwrap_or(regex)).ok()?;
+    let rest = regex.replace(".*", "").replace(".+", "").replace("\\d", "");
+    if rest.contains(['*', '+', '?', '{', '(', '|', '\\']) {
+        return None;
+    }
     let mut glob = regex.strip_suffix('$').map_or(format!("{regex}*"), String::from);
-    let runs = [
-        (".*", "*"),
-        (".+", "?*"),
-        ("\\d+", "[0-9]*"),
-        ("\\d", "[0-9]"),
-        ("\\w+", "?*"),
-        ("]+", "]*"),
-        ("**", "*"),
-    ];
-    for (run, wildcard) in runs {
+    for (run, wildcard) in [(".*", "*"), (".+", "?*"), ("\\d", "[0-9]"), ("**", "*")] {
         glob = glob.replace(run, wildcard);
     }
-    glob.into()
+    by_pattern(glob.as_bytes())
 }
 
 fn other_case(names: &Selection, stored: &[Key]) -> Option<String> {
@@ -159,44 +160,65 @@ fn other_case(names: &Selection, stored: &[Key]) -> Option<String> {
     Some(format!("upper and lower case differ, as in {key}"))
 }
 
-/// What stands before a part of a stored name that `names` would match.
-fn added_prefix<'a>(names: &Selection, stored: &'a [Key]) -> Option<(&'a [u8], &'a Key)> {
+/// Each different text that stands before a part of a stored name that `names` would match.
+fn added_prefixes<'a>(names: &Selection, stored: &'a [Key]) -> BTreeMap<&'a [u8], &'a Key> {
     let matcher = Matcher::new(names, &[]);
-    stored.iter().find_map(|key| {
+    let added_prefix = |key: &'a Key| {
         let mut starts = 1..key.len().min(LONGEST_ADDED_PREFIX);
         let is_start = |at: &usize| {
             !key[at - 1].is_ascii_alphanumeric() && matcher.judge(&key[*at..]) == Verdict::Selected
         };
         Some((&key[..starts.find(is_start)?], key))
+    };
+    stored.iter().filter_map(added_prefix).collect()
+}
+
+/// `advise` is asked only if there is one prefix: one of several may be production's.
+fn prefix_that_a_library_adds(
+    names: &Selection,
+    stored: &[Key],
+    advise: impl FnOnce(&[u8], Name) -> String,
+) -> Option<String> {
+    let mut found = added_prefixes(names, stored).into_iter();
+    let (added, key) = found.next()?;
+    Some(match found.next() {
+        None => format!(
+            "a client library may have put {} before the names{}",
+            Name(added.into()),
+            advise(added, Name::example(key))
+        ),
+        Some((_, other)) => format!(
+            "such names are stored behind several prefixes, as in {} and {}. Add the one that \
+             your client library uses, to any --exclude too",
+            Name::example(key),
+            Name::example(other)
+        ),
     })
 }
 
-fn prefix_that_a_library_adds(names: &Selection, stored: &[Key]) -> Option<String> {
-    let (added, key) = added_prefix(names, stored)?;
+/// The selection's names and exclusions, with `added` before each.
+fn flags_behind(added: &[u8], select: &Selection) -> CommandLine {
     let mut literal = Vec::new();
     for byte in added {
         push_literal(&mut literal, *byte);
     }
-    let prefixes: Vec<Name> = names.prefix.iter().map(|it| Name([added, &it.0].concat())).collect();
-    let patterns = names.patterns.iter().map(|it| Name([&literal[..], &it.text().0].concat()));
-    let patterns: Vec<Name> = patterns.collect();
-    Some(format!(
-        "the client library seems to put {} before each name, and {} would match {}",
-        Name(added.into()),
-        CommandLine::default().names("prefix", &prefixes).names("match", &patterns),
-        Name::example(key)
-    ))
+    let behind = |glob: &Glob| Name([&literal[..], &glob.text().0].concat());
+    let prefixes: Vec<Name> =
+        select.prefix.iter().map(|it| Name([added, &it.0].concat())).collect();
+    let patterns: Vec<Name> = select.patterns.iter().map(behind).collect();
+    let is_complete = |glob: &Glob| glob.text().0.starts_with(&literal);
+    let exclude = select.exclude.iter();
+    let exclude = exclude.map(|it| if is_complete(it) { it.text().clone() } else { behind(it) });
+    CommandLine::default()
+        .names("prefix", &prefixes)
+        .names("match", &patterns)
+        .names("exclude", &exclude.collect::<Vec<_>>())
 }
 
 fn prefix_that_the_list_lacks(listed: &Key, stored: &[Key]) -> Option<String> {
     let kin = by_prefix(first_word(listed));
-    let (added, key) =
-        added_prefix(&kin, stored).filter(|_| first_match(&kin, stored).is_none())?;
-    Some(format!(
-        "the client library seems to put {} before each name, as in {}, and the list lacks that",
-        Name(added.into()),
-        Name::example(key)
-    ))
+    let advise = |_: &[u8], key| format!(", as in {key}, and the list lacks that");
+    prefix_that_a_library_adds(&kin, stored, advise).filter(|_| first_match(&kin, stored).is_none())
 }
 
 #[cfg(test)]
@@ -223,15 +245,26 @@ mod tests {
             (prefix("user:"), "rule them out"),
             (pattern("^user:.*"), "regular expression, and --match 'user:*' would"),
             (pattern("user.*"), "regular expression, and --match 'user*' would"),
-            (pattern("user:\\d+$"), "--match 'user:[0-9]*' would"),
+            (pattern("user:\\d$"), "--match 'user:[0-9]' would"),
+            (pattern("^user:\\d+$"), "regular expression. To select by one"),
+            (pattern("^user:[^:]*$"), "regular expression. To select by one"),
             (pattern("user:"), "--prefix user: would"),
-            (pattern("T:*"), "put MySite: before each name, and --match 'MySite:T:*' would"),
+            (pattern("T:*"), "put MySite: before the names, and --match 'MySite:T:*' would"),
         ] {
             let cause = likely_cause(&select, &[], &stored()).unwrap_or_default();
             assert!(cause.contains(expected), "{}: {cause}", select.flags());
         }
         assert_eq!(likely_cause(&prefix("absent:"), &[], &stored()), None);
         assert_eq!(likely_cause(&prefix("*"), &[], &stored()).unwrap().find("would"), None);
+    }
+
+    #[test]
+    fn none_of_several_prefixes_is_chosen() {
+        let stored = [b"prod:session:1".into(), b"staging:session:1".into()];
+        let cause = likely_cause(&by_prefix(b"session:"), &[], &stored).unwrap();
+        assert!(
+            cause.contains("prod:session:1 and staging:session:1") && !cause.contains("--prefix")
+        );
     }
 
     #[test]

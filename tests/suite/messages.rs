@@ -13,7 +13,7 @@ fn no_match_shows_stored_names_and_the_likely_cause() {
     for (selection, cause) in [
         ("--prefix 'MySite:*'", "its * is no wildcard, and --prefix MySite: would match"),
         ("--match '^MySite:.*'", "not a regular expression, and --match 'MySite:*' would match"),
-        ("--match 'T:*'", "put MySite: before each name, and --match 'MySite:T:*' would match"),
+        ("--match 'T:*'", "put MySite: before the names, and --match 'MySite:T:*' would match"),
     ] {
         let said = stack.run(&format!("purge {selection}")).exits(0).says(cause);
         assert!(!said.says("does hold:\n  MySite:T:").stdout.contains("To do it"));
