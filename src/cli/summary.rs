@@ -81,7 +81,11 @@ fn indented(heading: &str, names: &[Name]) -> Vec<String> {
 fn no_match(report: &Report) -> Vec<String> {
     let mut lines = Vec::new();
     if !report.stored_examples.is_empty() {
-        let heading = format!("Nothing matched. Some names that db {} does hold:", report.db);
+        let place = match report.task {
+            Some(Task::Restore) => "the backup".into(),
+            _ => format!("db {}", report.db),
+        };
+        let heading = format!("Nothing matched. Some names that {place} does hold:");
         lines.extend(indented(&heading, &report.stored_examples));
     }
     lines.extend(report.likely_cause.iter().map(|cause| format!("Likely cause: {cause}")));

@@ -119,6 +119,12 @@ pub(super) fn make(mut spec: Spec, origin: Origin, folder: &Folder) -> Result<Ne
     record.backup = written.transpose()?;
     record.listed = listed;
     if let Some(reader) = &restored {
+        if let Some(listed) = listed {
+            let listed = keys(listed);
+            record.note(format!(
+                "the list names {listed}, and any that the backup lacks are left out"
+            ));
+        }
         record.backup = Some(reader.header());
         record.backup_length = reader.length();
         record.listed = Some(reader.keys());

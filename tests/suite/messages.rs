@@ -149,3 +149,13 @@ fn a_password_in_the_wrong_place_is_not_echoed() {
         }
     }
 }
+
+#[test]
+fn a_restore_that_matches_nothing_shows_what_the_backup_holds() {
+    let stack = Stack::filled(3);
+    stack.job("purge --prefix dead: --backup saved --execute");
+    stack
+        .run("restore saved --prefix 'dead:*'")
+        .says("Some names that the backup does hold:\n  dead:")
+        .says("--prefix dead: would match");
+}

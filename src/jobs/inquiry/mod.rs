@@ -7,6 +7,6 @@ mod primary;
 mod rights;
 
 pub(super) use list_doubts::settle_list_doubts;
-pub(super) use no_match::explain_no_match;
+pub(super) use no_match::{explain_no_match, explain_no_match_in_backup};
 pub(super) use other_dbs::{MOST_OTHER_DBS, keys_in_other_dbs, weigh_other_dbs};
 pub(super) use rights::check_rights;

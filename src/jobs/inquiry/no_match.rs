@@ -4,6 +4,7 @@ use std::io::BufReader;
 
 use super::other_dbs::{MOST_OTHER_DBS, keys_in_other_dbs};
 use super::primary::{Primary, pace_for_a_hint};
+use crate::backup::Reader;
 use crate::disk::{FileReader, Opening};
 use crate::jobs::condition::{Conditions, FieldTtls, Inspector};
 use crate::jobs::interrupt::Interrupt;
@@ -16,6 +17,8 @@ const NAMES: u64 = 20_000;
 /// In each other db.
 const MOST_WALKED: u64 = 100_000;
 const MOST_TRIED: usize = 1000;
+/// Spread over a backup. Each has one batch's keys, with their values.
+const FRAMES: usize = 16;
 
 /// Each finding goes into the report at once, since time may run out before the next.
 pub async fn explain_no_match(job: &Job, matcher: &Matcher) -> Result<(), Interrupt> {
@@ -42,6 +45,16 @@ pub async fn explain_no_match(job: &Job, matcher: &Matcher) -> Result<(), Interr
         }
     }
     Ok(())
+}
+
+pub fn explain_no_match_in_backup(job: &Job, backup: &Reader) {
+    let frames =
+        backup.cut(FRAMES).into_iter().filter_map(|mut part| backup.read(&mut part.start).ok());
+    let stored: Vec<Key> = frames.flatten().map(|entry| entry.key).collect();
+    let cause = likely_cause(&job.plan.select, &first_listed(job).unwrap_or_default(), &stored);
+    let report = &mut job.recorder.record().report;
+    report.stored_examples = varied_examples(&stored);
+    report.likely_cause = cause;
 }
 
 fn first_listed(job: &Job) -> Option<Vec<Key>> {

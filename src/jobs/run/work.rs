@@ -71,14 +71,18 @@ pub(super) async fn work(
         let mut record = job.recorder.record();
         record.count();
         // For a policy it is the rule that nothing matches, and nobody is there to read why.
-        (record.is_dry_run(), record.report.matched == 0 && record.report.policy.is_none())
+        let report = &record.report;
+        let named = report.matched + report.with_ttl + report.existing + report.expired;
+        (record.is_dry_run(), named == 0 && report.policy.is_none())
     };
     // The job's own work is done, and stands whatever becomes of these.
     if is_dry_run {
         inquiry::check_rights(&job).await.ok();
     }
-    if wants_explaining && !matches!(job.plan.source, Source::Backup { .. }) {
-        inquiry::explain_no_match(&job, &matcher).await.ok();
+    match &input {
+        _ if !wants_explaining => {}
+        Some(Input::Backup(backup)) => inquiry::explain_no_match_in_backup(&job, backup),
+        _ => drop(inquiry::explain_no_match(&job, &matcher).await),
     }
     Ok(ending)
 }
