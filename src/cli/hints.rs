@@ -1,5 +1,7 @@
 //! The commands that slacktide suggests about a job.
 
+use std::path::PathBuf;
+
 use crate::config::PlaceFlags;
 use crate::jobs::JobId;
 use crate::keys::CommandLine;
@@ -13,9 +15,11 @@ pub(super) struct Hints {
 impl Hints {
     pub(super) fn new(place: &PlaceFlags) -> Self {
         let PlaceFlags { state_dir, config } = place;
+        // From another folder, a relative path can lead to another job with the same id.
+        let absolute = |path: &Option<PathBuf>| std::path::absolute(path.as_ref()?).ok();
         let place = CommandLine::default()
-            .path("state-dir", state_dir.as_deref())
-            .path("config", config.as_deref());
+            .path("state-dir", absolute(state_dir).as_deref())
+            .path("config", absolute(config).as_deref());
         Self { place }
     }
 

@@ -15,7 +15,7 @@ pub(super) fn summary(report: &Report, hints: &Hints) -> String {
         None => headline(report, task),
     }];
     let would_change = report.dry_run && report.matched > 0 && task != Task::Sample;
-    if would_change {
+    if would_change || report.applies.is_some() {
         lines.push(format!("Server: {}, db {}.", report.upstream, report.db));
     }
     lines.extend(what_remains(report, task));
@@ -26,7 +26,7 @@ pub(super) fn summary(report: &Report, hints: &Hints) -> String {
         lines.extend(indented("For example:", &report.examples));
     }
     lines.extend(report.warnings.iter().map(|warning| format!("Warning: {warning}.")));
-    if would_change && report.state != State::Failed {
+    if would_change && !matches!(report.state, State::Failed | State::Cancelled) {
         lines.push(format!("To do it:\n  {}", hints.about_job("apply", report.id)));
     }
     lines.join("\n")

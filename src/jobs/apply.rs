@@ -39,6 +39,9 @@ impl DryRun {
         if record.report.state == State::Failed {
             return refuse(format!("dry run {id} has failed: mend the cause, and make a new one"));
         }
+        if record.report.state == State::Cancelled {
+            return refuse(format!("dry run {id} was cancelled: make a new one"));
+        }
         if let Some(job) = store.reports().iter().find(|job| job.applies == Some(id)) {
             return refuse(format!(
                 "dry run {id} has already been applied, as job {}, which is {}",

@@ -162,7 +162,13 @@ fn note_what_apply_will_do(record: &mut Record) {
         record.note("`apply` takes the list as this dry run has read it, and no later edit".into());
     }
     if let Some(log) = record.spec.log.clone().filter(is_file) {
-        record.note(format!("`apply` writes its log to {}", log_beside(&log).display()));
+        let next = log_beside(&log);
+        let is_used = next.metadata().is_ok_and(|found| found.is_file() && found.len() > 0);
+        if is_used || record.spec.backup.as_ref() == Some(&next) {
+            record.warn(format!("`apply` will need a --log, since {} is taken", next.display()));
+        } else {
+            record.note(format!("`apply` writes its log to {}", next.display()));
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The one check of a new request, from flags, the API, a policy or `check`. A stored job is not
 //! held to it again, so a rule that is added here strands none.
 
+use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
@@ -80,9 +81,14 @@ impl Spec {
         if let Some(backup) = &self.backup {
             let check = || {
                 ensure!(self.log != self.backup, "the log and the backup must be two files");
-                let is_new = backup.symlink_metadata().is_err();
-                ensure!(is_new, "it exists, and is never overwritten; choose another name");
-                check_folder_of(backup)
+                let names_a_folder = backup.as_os_str().as_encoded_bytes().ends_with(b"/");
+                ensure!(!names_a_folder, "it must be a file, and not a folder");
+                check_folder_of(backup)?;
+                match backup.symlink_metadata() {
+                    Ok(_) => bail!("it exists, and is never overwritten; choose another name"),
+                    Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+                    Err(error) => Err(error.into()),
+                }
             };
             check().with_context(|| format!("cannot make the backup {}", backup.display()))?;
         }

@@ -98,3 +98,29 @@ fn the_api_applies_with_the_token_and_not_with_the_pages_key() {
     assert!(reply.contains(r#""applies":1"#), "{reply}");
     assert_eq!(stack.job("watch 2")["changed"], 5);
 }
+
+#[test]
+fn a_cancelled_dry_run_is_not_applied() {
+    let stack = Stack::filled(1000);
+    stack.run("purge --prefix dead: --max-rate 10 --detach").exits(0);
+    assert!(!stack.run("cancel 1").exits(0).stdout.contains("To do it"));
+    stack.run("apply 1").exits(1).says("was cancelled");
+    assert_eq!(stack.server.size(), 1100);
+}
+
+#[test]
+fn the_suggestion_means_the_same_in_any_folder() {
+    let (server, home) = (server(""), Home::new());
+    server.fill("dead:", 5).unwrap();
+    let dry_run =
+        home.run(&format!("purge --prefix dead: --upstream {} --state-dir st", server.address()));
+    assert!(suggestion(&dry_run).starts_with("apply 1 --state-dir /"), "{}", dry_run.stdout);
+}
+
+#[test]
+fn the_dry_run_tells_of_files_that_it_could_not_make() {
+    let stack = Stack::filled(3);
+    stack.run("purge --prefix dead: --backup new/").exits(1).says("not a folder");
+    stack.write("log.applied", "dead:0\n");
+    stack.run("purge --prefix dead: --log log").exits(0).says("`apply` will need a --log");
+}
