@@ -7,7 +7,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 
 pub use flags::{Flags, LogFormat, PlaceFlags, ServeFlags, UpstreamFlags};
 
@@ -92,6 +92,15 @@ impl Config {
             Some(_) => None,
             None => variable.map(Secret::from).or(file.password),
         };
+        let user = upstream.user.or(file.user);
+        let password_file = path(upstream.password_file, file.password_file)?;
+        let has_password = password.is_some() || password_file.is_some();
+        ensure!(
+            has_password || !user.as_ref().is_some_and(|user| user.contains(':')),
+            "the user has a colon in it, and is not repeated here in case a password follows that. \
+             Give a password with {PASSWORD_VARIABLE} or --password-file, and a user with a colon \
+             in its name in the upstream URL"
+        );
         let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
         Ok(Self {
             state_dir: path(place.state_dir, file.state_dir)?
@@ -99,9 +108,9 @@ impl Config {
                 .context("no home directory: give --state-dir")?,
             upstream: address.or(file.upstream),
             login: Login {
-                user: upstream.user.or(file.user),
+                user,
                 password,
-                password_file: path(upstream.password_file, file.password_file)?,
+                password_file,
                 tls: TlsFiles {
                     ca: path(upstream.tls_ca, file.tls_ca)?,
                     cert: path(upstream.tls_cert, file.tls_cert)?,

@@ -159,3 +159,10 @@ fn a_restore_that_matches_nothing_shows_what_the_backup_holds() {
         .says("Some names that the backup does hold:\n  dead:")
         .says("--prefix dead: would match");
 }
+
+#[test]
+fn a_password_behind_the_user_is_not_echoed() {
+    let stack = Stack::new();
+    let said = stack.run(&format!("sample --user u:S3CRET --upstream {}", stack.server.address()));
+    assert!(!said.exits(2).says("has a colon").stderr.contains("S3CRET"));
+}
