@@ -98,11 +98,12 @@ fn full_without_ttl(
         }
         _ => "This policy evicts only keys that have a TTL",
     };
+    let bound = if subject.select.is_everything() { "" } else { "at least " };
     let fullest = memory.shards.iter().find(|shard| shard.fullness == Some(fullness));
     let place =
         fullest.filter(|_| memory.shards.len() > 1).map(|shard| format!(" on {}", shard.server));
     let text = format!(
-        "{}, {} full{}, and {} of memory has no TTL, {extent} under {}. {eviction}, and never these. \
+        "{}, {} full{}, and {bound}{} of memory has no TTL, {extent} under {}. {eviction}, and never these. \
          A larger maxmemory buys time, but does not stop them from piling up.",
         memory.policy,
         percent(fullness),
