@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use slacktide::backup::{Dump, Fate, Writer};
+use slacktide::backup::{Dump, Fate, OnDamage, Reader, Writer};
 use slacktide::disk::SystemDisk;
 
 use crate::support::{Ask, Home, Running, Stack, eventually, mode, server, try_call};
@@ -213,7 +213,9 @@ fn damage_in_the_middle_is_skipped_on_request_and_a_zeroed_tail_always() {
     bytes[40] ^= 1;
     stack.write("damaged", &bytes);
     stack.run("restore damaged --execute --skip-damaged").exits(0).says("from byte 28 on");
-    assert!((2900..3100).contains(&stack.server.size()));
+    let whole = Reader::open(&SystemDisk, &stack.path("saved"), OnDamage::Refuse).unwrap();
+    let lost = whole.read(&mut 28).unwrap().len() as u64;
+    assert_eq!(stack.server.size(), 3100 - lost);
 }
 
 #[test]
