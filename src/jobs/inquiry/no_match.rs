@@ -1,6 +1,7 @@
 //! Looks at what is stored, to say why a selection has matched nothing.
 
 use std::io::BufReader;
+use std::ops::Range;
 
 use super::other_dbs::{MOST_OTHER_DBS, keys_in_other_dbs};
 use super::primary::{Primary, pace_for_a_hint};
@@ -17,8 +18,9 @@ const NAMES: u64 = 20_000;
 /// In each other db.
 const MOST_WALKED: u64 = 100_000;
 const MOST_TRIED: usize = 1000;
-/// Spread over a backup. Each has one batch's keys, with their values.
-const FRAMES: usize = 16;
+/// A backup's names come from the start of each part of it.
+const BACKUP_PARTS: usize = 16;
+const BYTES_OF_A_PART: u64 = 128 << 10;
 
 /// Each finding goes into the report at once, since time may run out before the next.
 pub async fn explain_no_match(job: &Job, matcher: &Matcher) -> Result<(), Interrupt> {
@@ -48,9 +50,15 @@ pub async fn explain_no_match(job: &Job, matcher: &Matcher) -> Result<(), Interr
 }
 
 pub fn explain_no_match_in_backup(job: &Job, backup: &Reader) {
-    let frames =
-        backup.cut(FRAMES).into_iter().filter_map(|mut part| backup.read(&mut part.start).ok());
-    let stored: Vec<Key> = frames.flatten().map(|entry| entry.key).collect();
+    let mut stored = Vec::new();
+    for Range { start: mut offset, end } in backup.cut(BACKUP_PARTS) {
+        let end = end.min(offset + BYTES_OF_A_PART);
+        while offset < end
+            && let Ok(entries) = backup.read(&mut offset)
+        {
+            stored.extend(entries.into_iter().map(|entry| entry.key));
+        }
+    }
     let cause = likely_cause(&job.plan.select, &first_listed(job).unwrap_or_default(), &stored);
     let report = &mut job.recorder.record().report;
     report.stored_examples = varied_examples(&stored);
