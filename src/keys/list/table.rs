@@ -232,10 +232,10 @@ impl Table {
     }
 
     /// The reader does not say where a row begins, past blank lines, so this counts back from its
-    /// end. It has read the row's own LF, but not that of a CRLF.
+    /// end. It has read the row's own LF, but not that of a CRLF, and an open quote takes that in.
     fn line_of(&self, row: &ByteRecord, after: &csv::Position) -> u64 {
         let inner_ends = memchr::memchr_iter(b'\n', row.as_slice()).count() as u64;
-        let own_end = u64::from(!self.has_crlf);
+        let own_end = u64::from(!self.has_crlf && !row.as_slice().ends_with(b"\n"));
         self.lines_above + (after.line() - inner_ends).saturating_sub(own_end).max(1)
     }
 }
