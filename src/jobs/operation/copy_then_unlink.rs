@@ -235,8 +235,11 @@ impl Change for CopyThenUnlink {
         items: &mut [Item],
         connection: &mut PacedConnection,
     ) -> Result<Vec<Outcome>, Interrupt> {
-        if items.iter().all(|item| item.dump.is_some()) {
-            return Ok(vec![Outcome::Taken; items.len()]);
+        // A key is not copied twice, since the first copy may have reset its idle time.
+        if items.iter().any(|item| item.dump.is_some()) {
+            let turn =
+                |item: &Item| if item.dump.is_some() { Outcome::Taken } else { Outcome::Again };
+            return Ok(items.iter().map(turn).collect());
         }
         let mut outcomes = self.copy(items, connection).await?;
         self.refuse_unrestorable(items, &mut outcomes, connection).await?;
