@@ -9,7 +9,7 @@ use socket2::Socket;
 
 use tokio::sync::Notify;
 
-use super::session::{self, Shared};
+use super::connection::{self, Shared};
 use super::socket::Acceptor;
 use crate::control::Sensor;
 use crate::upstream::Endpoint;
@@ -75,7 +75,7 @@ async fn accept(listener: &Acceptor, way: &Mutex<Way>, shared: &Arc<Shared>) {
         match listener.accept().await {
             Ok((socket, peer)) => {
                 is_failing = false;
-                let session = session::run(
+                let session = connection::run(
                     socket,
                     peer,
                     way.lock().clone(),

@@ -5,12 +5,12 @@
 
 mod addresses;
 mod clients;
+mod connection;
 mod door;
 mod pipe;
 mod relay;
 mod rewrite;
 mod router;
-mod session;
 mod socket;
 mod workers;
 

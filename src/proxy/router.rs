@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 
 use super::addresses::{Directory, Ports};
 use super::clients::{ClientInfo, Clients, Traffic};
+use super::connection::Shared;
 use super::door::{Door, Route, Way};
-use super::session::Shared;
 use super::socket::Listeners;
 use super::workers::Workers;
 use crate::upstream::{Deployment, Endpoint, Fault, Topology};
