@@ -95,7 +95,7 @@ impl Api {
     }
 }
 
-pub fn router(api: Arc<Api>) -> Router {
+pub(super) fn router(api: Arc<Api>) -> Router {
     let guarded = Router::new()
         .route("/", get(live_page))
         .route(

@@ -6,10 +6,12 @@ mod client;
 mod metrics;
 mod page;
 mod presence;
+mod server;
 mod status;
 mod view;
 
-pub use api::{Api, Verb, router};
+pub use api::{Api, Verb};
 pub use client::{CallError, Client};
 pub use presence::Presence;
+pub use server::serve;
 pub use status::Status;
