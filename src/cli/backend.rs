@@ -40,7 +40,7 @@ pub(super) fn own_manager(
     access: Access,
     usual_target: Target,
 ) -> Outcome<Arc<Manager>> {
-    let deployment = Deployment::new(Dialer::new(access)?, config.tuning(usual_target));
+    let deployment = Deployment::new(Dialer::new(access)?, config.tuning(usual_target), None);
     Ok(Manager::new(
         Store::new(&config.state_dir),
         Arc::new(deployment),

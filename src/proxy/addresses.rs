@@ -1,4 +1,4 @@
-//! Swaps cluster nodes' addresses for those of their doors, and keeps every other byte.
+//! Which door stands for each cluster node, and redirects that lead there.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -8,7 +8,6 @@ use std::time::Duration;
 use parking_lot::RwLock;
 use tokio::sync::Notify;
 
-use crate::resp::Listing;
 use crate::upstream::Endpoint;
 
 /// How long a reply waits for the router to learn of a new node.
@@ -51,13 +50,6 @@ pub(super) struct Translator {
     server: Endpoint,
 }
 
-/// One line of RESP, with the payload that follows it if it starts a string.
-#[derive(Clone, Copy)]
-struct Token<'a> {
-    whole: &'a [u8],
-    text: &'a str,
-}
-
 impl Translator {
     pub(super) fn new(directory: Arc<Directory>, reached_at: IpAddr, server: Endpoint) -> Self {
         let host = directory
@@ -88,86 +80,18 @@ impl Translator {
         Ok(format!("{code} {slot} {}:{port}\r\n", self.host).into())
     }
 
-    pub(super) fn listing(&self, listing: Listing, frame: &[u8]) -> Result<Vec<u8>, Unknown> {
-        let (ports, tokens) = (self.directory.ports.read(), tokenize(frame));
-        let mut output: Vec<Vec<u8>> = tokens.iter().map(|token| token.whole.into()).collect();
-        let (mut port, mut is_complete) = (None, true);
-        let mut look_up = |id: &str| {
-            let port = ports.by_id.get(id).copied();
-            is_complete &= port.is_some();
-            port
-        };
-        for (index, token) in tokens.iter().enumerate() {
-            let before = |steps| index.checked_sub(steps).map(|index: usize| tokens[index]);
-            let field = before(1).map_or("", |token| token.text);
-            match listing {
-                Listing::Nodes if !token.text.is_empty() => {
-                    output[index] =
-                        string(token.whole[0], &self.node_lines(token.text, &mut look_up));
-                }
-                // A node is [host, port, id, more].
-                Listing::Slots
-                    if token.text.len() == 40
-                        && index >= 2
-                        && tokens[index - 1].whole[0] == b':' =>
-                {
-                    port = look_up(token.text);
-                    if let Some(port) = port {
-                        output[index - 2] = string(b'$', &self.host);
-                        output[index - 1] = format!(":{port}\r\n").into();
-                    }
-                }
-                Listing::Shards if field == "id" => port = look_up(token.text),
-                _ => match (field, port) {
-                    ("ip" | "endpoint" | "hostname", Some(_)) => {
-                        output[index] = string(b'$', &self.host)
-                    }
-                    ("port" | "tls-port", Some(port)) => {
-                        output[index - 1] =
-                            string(b'$', if self.directory.is_tls { "tls-port" } else { "port" });
-                        output[index] = format!(":{port}\r\n").into();
-                    }
-                    _ => {}
-                },
-            }
-        }
-        if is_complete { Ok(output.concat()) } else { Err(Unknown(output.concat())) }
+    /// Where this client finds the doors.
+    pub(super) fn host(&self) -> &str {
+        &self.host
     }
 
-    /// Each line is `id ip:port@bus[,hostname[,more]] flags ...`, after `txt:` in RESP3.
-    fn node_lines(&self, text: &str, mut look_up: impl FnMut(&str) -> Option<u16>) -> String {
-        let mut translate = |line: &str| {
-            let [id, place, rest] = line.splitn(3, ' ').collect::<Vec<_>>()[..] else {
-                return None;
-            };
-            let is_listed = !rest.contains("handshake") && !rest.contains("noaddr");
-            let port = is_listed.then(|| look_up(id.trim_start_matches("txt:")))??;
-            let bus = place.split(['@', ',']).nth(1)?;
-            Some(format!("{id} {}:{port}@{bus} {rest}", self.host))
-        };
-        text.split_inclusive('\n')
-            .map(|line| translate(line).unwrap_or_else(|| line.into()))
-            .collect()
+    pub(super) fn is_tls(&self) -> bool {
+        self.directory.is_tls
     }
-}
 
-fn string(type_byte: u8, text: &str) -> Vec<u8> {
-    format!("{}{}\r\n{text}\r\n", char::from(type_byte), text.len()).into()
-}
-
-/// A flat view serves RESP2 and RESP3 alike, and leaves their structure untouched.
-fn tokenize(mut rest: &[u8]) -> Vec<Token<'_>> {
-    let token = || {
-        let line = memchr::memchr(b'\n', rest)? + 1;
-        let length = str::from_utf8(&rest[1..line])
-            .ok()
-            .and_then(|digits| digits.trim_end().parse::<usize>().ok());
-        let length = length.filter(|_| matches!(rest[0], b'$' | b'='));
-        let whole = rest.split_off(..line + length.map_or(0, |length| length + 2))?;
-        let text = str::from_utf8(&whole[line..line + length.unwrap_or(0)]).unwrap_or_default();
-        Some(Token { whole, text })
-    };
-    std::iter::from_fn(token).collect()
+    pub(super) fn port_of(&self, id: &str) -> Option<u16> {
+        self.directory.ports.read().by_id.get(id).copied()
+    }
 }
 
 #[cfg(test)]

@@ -1,8 +1,9 @@
 //! The open client connections: who they are, and how to tell one to end.
 
 use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::task::Waker;
 use std::time::Instant;
 
@@ -41,12 +42,24 @@ pub(super) struct Client {
     pub is_blocked: AtomicBool,
     /// It may wait on one, and its relay cannot tell.
     pub may_block_unseen: AtomicBool,
+    pub logged_in_at: Mutex<Option<Instant>>,
+    /// Stop, and go to the successor.
+    pub must_detach: AtomicBool,
     /// Close once nothing would be lost.
     pub must_drain: AtomicBool,
     /// Close at once.
     pub is_cut: AtomicBool,
     waker: Waker,
-    since: Instant,
+    pub since: Instant,
+}
+
+/// A client between two processes.
+pub struct Detached {
+    /// Towards the client, and towards the server.
+    pub sockets: [OwnedFd; 2],
+    pub state: Vec<u8>,
+    /// This process does not end while it has the client.
+    pub(super) _seat: Seat,
 }
 
 #[derive(Debug, Default)]
@@ -55,6 +68,10 @@ pub(super) struct Clients {
     accepted: AtomicU64,
     pub turned_away: AtomicU64,
     is_draining: AtomicBool,
+    /// Where clients go once a successor takes them.
+    successor: OnceLock<mpsc::Sender<Detached>>,
+    /// For each server, how it sees the connection that checks for its password.
+    pub password_checks: Mutex<BTreeMap<Endpoint, Option<Endpoint>>>,
     /// Accepted, and not yet in `open` or gone.
     arriving: AtomicU64,
 }
@@ -105,8 +122,18 @@ impl Clients {
         }
     }
 
-    pub(super) fn cut(&self, is_gone: impl Fn(&Endpoint) -> bool) {
-        for client in self.open.lock().values().filter(|client| is_gone(&client.server)) {
+    pub(super) fn detach_all(&self) -> mpsc::Receiver<Detached> {
+        let (successor, detached) = mpsc::channel();
+        self.successor.set(successor).ok();
+        for client in self.open.lock().values() {
+            client.must_detach.store(true, Relaxed);
+            client.waker.wake_by_ref();
+        }
+        detached
+    }
+
+    pub(super) fn cut(&self, is_unwanted: impl Fn(&Client) -> bool) {
+        for client in self.open.lock().values().filter(|client| is_unwanted(client)) {
             client.is_cut.store(true, Relaxed);
             client.waker.wake_by_ref();
         }
@@ -121,7 +148,14 @@ impl ProxyConnections for Clients {
             seen_as: client.seen_as.get().cloned(),
             may_block_unseen: client.may_block_unseen.load(Relaxed),
         };
-        open.into_iter().filter(|client| client.server == *server).map(connection).collect()
+        // It cannot be named, since it has not logged in, and must not be taken for a stranger's.
+        let check = self.password_checks.lock().get(server).map(|seen_as| ProxyConnection {
+            number: u64::MAX,
+            seen_as: seen_as.clone(),
+            may_block_unseen: false,
+        });
+        let clients = open.into_iter().filter(|client| client.server == *server);
+        clients.map(connection).chain(check).collect()
     }
 
     fn wake_blocked(&self) {
@@ -132,7 +166,19 @@ impl ProxyConnections for Clients {
 }
 
 impl Seat {
-    pub(super) fn take(&mut self, peer: Endpoint, server: Endpoint, waker: Waker) -> Arc<Client> {
+    pub(super) fn pass_on(self, sockets: [OwnedFd; 2], state: Vec<u8>) {
+        if let Some(successor) = self.clients.successor.get().cloned() {
+            successor.send(Detached { sockets, state, _seat: self }).ok();
+        }
+    }
+
+    pub(super) fn take(
+        &mut self,
+        peer: Endpoint,
+        server: Endpoint,
+        since: Instant,
+        waker: Waker,
+    ) -> Arc<Client> {
         let mut open = self.clients.open.lock();
         let client = Arc::new(Client {
             number: self.number,
@@ -142,10 +188,12 @@ impl Seat {
             is_measured: AtomicBool::new(true),
             is_blocked: AtomicBool::new(false),
             may_block_unseen: AtomicBool::new(false),
+            logged_in_at: Mutex::default(),
+            must_detach: AtomicBool::new(self.clients.successor.get().is_some()),
             must_drain: AtomicBool::new(self.clients.is_draining.load(SeqCst)),
             is_cut: AtomicBool::new(false),
             waker,
-            since: Instant::now(),
+            since,
         });
         open.insert(self.number, client.clone());
         self.clients.arriving.fetch_sub(1, SeqCst);

@@ -29,7 +29,17 @@ pub(super) struct Pipe {
     is_unflushed: bool,
 }
 
+impl From<Vec<u8>> for Pipe {
+    fn from(backlog: Vec<u8>) -> Self {
+        Self { backlog: backlog.into(), is_unflushed: true }
+    }
+}
+
 impl Pipe {
+    pub(super) fn take_backlog(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.backlog).into()
+    }
+
     /// Writes what the receiver takes now, and keeps the rest. The pipe must be clear.
     pub(super) fn send(
         &mut self,

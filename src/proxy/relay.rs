@@ -1,4 +1,4 @@
-//! Moves one client's bytes both ways: forward first, then look.
+//! Moves one client's bytes both ways on tokio, as its session says.
 //!
 //! The directions wait independently, so a client that sends all before it reads cannot deadlock.
 
@@ -6,23 +6,26 @@ use std::cell::RefCell;
 use std::pin::{Pin, pin};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::task::{Context, Poll, ready};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWrite;
-use tokio::time::{Sleep, sleep};
+use tokio::time::sleep_until;
 
+use super::addresses::Translator;
+use super::blocking::LearnedCommands;
 use super::clients::Client;
 use super::pipe::{Pipe, poll_read};
-use super::rewrite::Rewriter;
+use super::session::{ReplySink, ReplyStep, RequestStep, Session};
 use super::socket::Stream;
 use crate::control::Sensor;
-use crate::resp::{Blocking, Pairing, Standing};
+use crate::resp::{Blocking, Standing};
 use crate::usage::{ObservedClient, Observer, UnseenReason, Watchlist};
 
+/// Changes with anything that a `Snapshot` or a `Detached` holds. Sidecars whose formats differ drain.
+pub const SNAPSHOT_FORMAT: u32 = 1;
 /// The most that one direction moves before other connections get their turn.
 const BUFFER: usize = 256 << 10;
-/// In a drain, how long a connection whose replies cannot be counted gets for its last ones.
-const UNCOUNTED_GRACE: Duration = Duration::from_secs(1);
 
 thread_local! {
     /// Shared by all of a thread's connections, so an idle one has no buffer.
@@ -33,108 +36,144 @@ thread_local! {
 pub(super) enum Ending {
     ClientMayStillSend,
     ClientIsDone,
+    /// Another process goes on with it.
+    Detached,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Requests {
-    Flowing,
-    /// The client has closed its side, and the server is being told.
-    Closing,
-    Closed,
-    /// The server takes no more, but its last replies may still be on their way.
-    Refused,
+/// All that a relay knows which is not in its sockets.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(super) struct Snapshot {
+    pub session: Session,
+    pub to_server: Vec<u8>,
+    pub to_client: Vec<u8>,
 }
+
+/// What a relay reports to and takes orders from.
+#[derive(Clone, Copy)]
+pub(super) struct Surroundings<'a> {
+    pub orders: &'a Client,
+    pub sensor: &'a Sensor,
+    pub watchlist: &'a Watchlist,
+    pub commands: &'a LearnedCommands,
+    pub translator: Option<&'a Translator>,
+}
+
+type Wait = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 pub(super) struct Relay<'a> {
     client: &'a mut Stream,
-    server: Stream,
-    orders: &'a Client,
-    sensor: &'a Sensor,
-    rewriter: Option<Box<Rewriter>>,
-    watchlist: &'a Watchlist,
+    server: &'a mut Stream,
+    around: Surroundings<'a>,
+    session: Session,
+    to_server: Pipe,
+    to_client: Pipe,
     /// Of the watchlist, when `observer` was made.
     generation: u64,
     observer: Option<Box<Observer>>,
-    to_server: Pipe,
-    to_client: Pipe,
-    requests: Requests,
-    pairing: Pairing,
-    /// As last published in `orders`.
+    commands_version: u64,
+    /// These three are as last published.
     blocking: Blocking,
-    is_client_stalled: bool,
+    is_logged_in: bool,
     watched: Option<Instant>,
-    grace: Option<Pin<Box<Sleep>>>,
+    refresh: Option<Wait>,
+    grace: Option<Wait>,
+}
+
+struct Delivery<'a, 'b> {
+    pipe: &'a mut Pipe,
+    client: &'a mut Stream,
+    context: &'a mut Context<'b>,
+    sensor: &'a Sensor,
+    now: Instant,
+    has_failed: bool,
+}
+
+impl ReplySink for Delivery<'_, '_> {
+    #[inline]
+    fn forward(&mut self, bytes: &[u8]) {
+        self.has_failed = self.pipe.send(bytes, self.client, self.context).is_err();
+    }
+
+    #[inline]
+    fn answered(&mut self, sent: Instant) {
+        self.sensor.record_client(self.now - sent);
+    }
 }
 
 impl<'a> Relay<'a> {
     pub(super) fn new(
         client: &'a mut Stream,
-        server: Stream,
-        orders: &'a Client,
-        sensor: &'a Sensor,
-        rewriter: Option<Box<Rewriter>>,
-        watchlist: &'a Watchlist,
+        server: &'a mut Stream,
+        snapshot: Snapshot,
+        around: Surroundings<'a>,
     ) -> Self {
         Self {
             client,
             server,
-            orders,
-            sensor,
-            rewriter,
-            watchlist,
+            around,
+            session: snapshot.session,
+            to_server: snapshot.to_server.into(),
+            to_client: snapshot.to_client.into(),
             generation: 0,
             observer: None,
-            to_server: Pipe::default(),
-            to_client: Pipe::default(),
-            requests: Requests::Flowing,
-            pairing: Pairing::default(),
+            commands_version: 0,
             blocking: Blocking::No,
-            is_client_stalled: false,
+            is_logged_in: false,
             watched: None,
+            refresh: None,
             grace: None,
+        }
+    }
+
+    pub(super) fn into_snapshot(mut self) -> Snapshot {
+        Snapshot {
+            session: std::mem::take(&mut self.session),
+            to_server: self.to_server.take_backlog(),
+            to_client: self.to_client.take_backlog(),
         }
     }
 
     fn poll_requests(&mut self, context: &mut Context, scratch: &mut [u8]) -> Poll<()> {
         let mut moved = 0;
-        while self.requests == Requests::Flowing {
-            if ready!(self.to_server.poll_clear(&mut self.server, context)).is_err() {
-                self.requests = Requests::Refused;
-                break;
+        loop {
+            let step = self.session.request_step();
+            if step == RequestStep::Nothing {
+                return Poll::Ready(());
             }
-            if self.orders.must_drain.load(Relaxed) && self.pairing.standing() != Standing::Asking {
-                return Poll::Pending;
-            }
-            if moved >= BUFFER {
+            if ready!(self.to_server.poll_clear(self.server, context)).is_err() {
+                self.session.server_refused();
+            } else if step == RequestStep::CloseTowardsServer {
+                ready!(Pin::new(&mut *self.server).poll_shutdown(context)).ok();
+                self.session.closed_towards_server();
+            } else if moved >= BUFFER {
                 return make_way(context);
+            } else {
+                let bytes = ready!(poll_read(self.client, context, scratch));
+                moved += bytes.len();
+                if bytes.is_empty() {
+                    self.session.client_closed();
+                } else if step == RequestStep::Forward {
+                    self.forward_requests(bytes, context);
+                }
             }
-            let bytes = ready!(poll_read(self.client, context, scratch));
-            let now = Instant::now();
-            if bytes.is_empty() {
-                self.requests = Requests::Closing;
-            } else if self.to_server.send(bytes, &mut self.server, context).is_err() {
-                self.requests = Requests::Refused;
-            }
-            self.look_at_requests(bytes, now);
-            moved += bytes.len();
         }
-        if self.requests == Requests::Closing {
-            ready!(Pin::new(&mut self.server).poll_shutdown(context)).ok();
-            self.requests = Requests::Closed;
-        }
-        Poll::Ready(())
     }
 
-    fn look_at_requests(&mut self, bytes: &[u8], now: Instant) {
+    fn forward_requests(&mut self, bytes: &[u8], context: &mut Context) {
+        let now = Instant::now();
+        if self.to_server.send(bytes, self.server, context).is_err() {
+            self.session.server_refused();
+        }
         self.follow_watchlist();
-        self.pairing.sent(bytes, now, self.observer.as_deref_mut(), |number, listing| {
-            if let Some(rewriter) = &mut self.rewriter {
-                rewriter.expect(number, listing);
-            }
-        });
+        let version = self.around.commands.version();
+        if version != self.commands_version {
+            self.commands_version = version;
+            self.session.learn(self.around.commands.blocking());
+        }
+        self.session.forwarded(bytes, now, self.observer.as_deref_mut());
         if let Some(observer) = &mut self.observer {
             observer.flush();
-            if self.pairing.is_unframed() && !bytes.is_empty() {
+            if self.session.pairing().is_unframed() {
                 observer.report_unseen(UnseenReason::Unframed);
             }
         }
@@ -142,97 +181,117 @@ impl<'a> Relay<'a> {
 
     #[inline]
     fn follow_watchlist(&mut self) {
-        let generation = self.watchlist.generation();
+        let Surroundings { orders, watchlist, .. } = self.around;
+        let generation = watchlist.generation();
         if generation == self.generation {
             return;
         }
         self.generation = generation;
         let client = ObservedClient {
-            number: self.orders.number,
-            peer: self.orders.peer.clone(),
-            server: self.orders.server.clone(),
+            number: orders.number,
+            peer: orders.peer.clone(),
+            server: orders.server.clone(),
         };
         self.observer =
-            Observer::refresh(self.observer.take(), self.watchlist, client, &self.pairing);
-    }
-
-    /// A blocked client sends nothing, so a new watch has to wake its relay to learn of its keys.
-    fn publish_blocking(&mut self) {
-        let blocking = self.pairing.blocking();
-        if blocking != self.blocking {
-            self.blocking = blocking;
-            self.orders.is_blocked.store(blocking == Blocking::Yes, SeqCst);
-            self.orders.may_block_unseen.store(blocking == Blocking::Unknown, Relaxed);
-        }
-        // After the store: a watch that found the flag unset is then found here.
-        if blocking == Blocking::Yes {
-            self.follow_watchlist();
-        }
+            Observer::refresh(self.observer.take(), watchlist, client, self.session.pairing());
     }
 
     fn poll_replies(&mut self, context: &mut Context, scratch: &mut [u8]) -> Poll<Ending> {
         let mut moved = 0;
         loop {
             let cleared = self.to_client.poll_clear(self.client, context);
-            // Once more after a stall, for the requests that were sent during it.
-            if std::mem::replace(&mut self.is_client_stalled, cleared.is_pending())
-                || cleared.is_pending()
-            {
-                self.pairing.client_stalled();
-            }
+            self.session.set_client_stalled(cleared.is_pending());
             if ready!(cleared).is_err() {
                 return Poll::Ready(Ending::ClientIsDone);
             }
-            let sent = if let Some(rewriter) = self.rewriter.as_mut().filter(|it| it.has_input()) {
-                let rewritten = ready!(rewriter.poll_output(context));
-                self.to_client.send(&rewritten, self.client, context)
-            } else {
-                if self.orders.must_drain.load(Relaxed) && self.is_drained(context) {
-                    return Poll::Ready(Ending::ClientMayStillSend);
+            let bytes = match self.session.reply_step(Instant::now) {
+                ReplyStep::End => return Poll::Ready(self.ending()),
+                ReplyStep::AwaitTopology => {
+                    ready!(self.poll_refresh(context));
+                    None
                 }
-                if moved >= BUFFER {
-                    return make_way(context);
-                }
-                let bytes = ready!(poll_read(&mut self.server, context, scratch));
-                if bytes.is_empty() {
-                    let is_done = self.requests == Requests::Closed;
-                    return Poll::Ready(if is_done {
-                        Ending::ClientIsDone
-                    } else {
-                        Ending::ClientMayStillSend
-                    });
-                }
-                moved += bytes.len();
-                self.pass_on(bytes, context)
+                ReplyStep::ReadUntil(end) if self.poll_grace(end, context).is_ready() => continue,
+                _ if moved >= BUFFER => return make_way(context),
+                _ => match ready!(poll_read(self.server, context, scratch)) {
+                    [] => return Poll::Ready(self.ending()),
+                    bytes => Some(bytes),
+                },
             };
-            if sent.is_err() {
+            moved += bytes.map_or(0, <[u8]>::len);
+            if !self.deliver(bytes, context) {
                 return Poll::Ready(Ending::ClientIsDone);
             }
         }
     }
 
-    fn pass_on(&mut self, bytes: &[u8], context: &mut Context) -> std::io::Result<()> {
-        let now = Instant::now();
-        match &mut self.rewriter {
-            Some(rewriter) => rewriter.feed(bytes),
-            None => self.to_client.send(bytes, self.client, context)?,
+    /// `None` stands for the replies that were held. Gives whether the client is still there.
+    fn deliver(&mut self, bytes: Option<&[u8]>, context: &mut Context) -> bool {
+        let mut delivery = Delivery {
+            pipe: &mut self.to_client,
+            client: self.client,
+            context,
+            sensor: self.around.sensor,
+            now: Instant::now(),
+            has_failed: false,
+        };
+        match bytes {
+            Some(bytes) => self.session.received(bytes, self.around.translator, &mut delivery),
+            None => self.session.topology_refreshed(self.around.translator, &mut delivery),
         }
-        self.pairing.received(bytes, |sent| self.sensor.record_client(now - sent));
-        let has_mistaken_db = self.pairing.take_mistaken_db();
+        let has_mistaken_db = self.session.take_mistaken_db();
         if has_mistaken_db && let Some(observer) = &self.observer {
             observer.report_unseen(UnseenReason::RefusedSelect);
         }
-        Ok(())
+        !delivery.has_failed
     }
 
-    fn is_drained(&mut self, context: &mut Context) -> bool {
-        match self.pairing.standing() {
-            Standing::Settled => true,
-            Standing::Asking | Standing::AwaitingReplies => false,
-            Standing::Unknown => {
-                let grace = self.grace.get_or_insert_with(|| Box::pin(sleep(UNCOUNTED_GRACE)));
-                grace.as_mut().poll(context).is_ready()
-            }
+    fn poll_refresh(&mut self, context: &mut Context) -> Poll<()> {
+        if let Some(translator) = self.around.translator {
+            let begin = || Box::pin(translator.directory().refreshed()) as Wait;
+            ready!(self.refresh.get_or_insert_with(begin).as_mut().poll(context));
+        }
+        self.refresh = None;
+        Poll::Ready(())
+    }
+
+    fn poll_grace(&mut self, end: Instant, context: &mut Context) -> Poll<()> {
+        self.grace.get_or_insert_with(|| Box::pin(sleep_until(end.into()))).as_mut().poll(context)
+    }
+
+    fn ending(&self) -> Ending {
+        if self.session.may_client_send() {
+            Ending::ClientMayStillSend
+        } else {
+            Ending::ClientIsDone
+        }
+    }
+
+    /// Tells other threads how the connection stands.
+    fn publish(&mut self) {
+        let Surroundings { orders, sensor, watchlist, .. } = self.around;
+        let pairing = self.session.pairing();
+        let oldest = pairing.oldest_in_flight();
+        if oldest != self.watched {
+            sensor.oldest_changed(self.watched, oldest);
+            self.watched = oldest;
+        }
+        if pairing.standing() == Standing::Unknown && orders.is_measured.swap(false, Relaxed) {
+            watchlist.unmeasured_connections.fetch_add(1, Relaxed);
+        }
+        if pairing.is_logged_in() != self.is_logged_in {
+            self.is_logged_in = pairing.is_logged_in();
+            *orders.logged_in_at.lock() = self.is_logged_in.then(Instant::now);
+        }
+        let blocking = pairing.blocking();
+        if blocking != self.blocking {
+            self.blocking = blocking;
+            orders.is_blocked.store(blocking == Blocking::Yes, SeqCst);
+            orders.may_block_unseen.store(blocking == Blocking::Unknown, Relaxed);
+        }
+        // A blocked client sends nothing, so a new watch wakes its relay to learn of its keys. This
+        // comes after the store: a watch that found the flag unset is then found here.
+        if blocking == Blocking::Yes {
+            self.follow_watchlist();
         }
     }
 }
@@ -248,32 +307,31 @@ impl Future for Relay<'_> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context) -> Poll<Ending> {
         let relay = self.get_mut();
-        if relay.orders.is_cut.load(Relaxed) {
+        let orders = relay.around.orders;
+        if orders.is_cut.load(Relaxed) {
             return Poll::Ready(Ending::ClientMayStillSend);
+        }
+        if orders.must_drain.load(Relaxed) {
+            relay.session.begin_drain(Instant::now());
+        }
+        if orders.must_detach.load(Relaxed) && relay.session.may_be_detached() {
+            return Poll::Ready(Ending::Detached);
         }
         let ending = SCRATCH.with_borrow_mut(|scratch| {
             let _requests_never_end_the_relay = relay.poll_requests(context, scratch);
             relay.poll_replies(context, scratch)
         });
-        relay.publish_blocking();
-        let oldest = relay.pairing.oldest_in_flight();
-        if oldest != relay.watched {
-            relay.sensor.oldest_changed(std::mem::replace(&mut relay.watched, oldest), oldest);
-        }
-        if relay.pairing.standing() == Standing::Unknown
-            && relay.orders.is_measured.swap(false, Relaxed)
-        {
-            relay.watchlist.unmeasured_connections.fetch_add(1, Relaxed);
-        }
+        relay.publish();
         ending
     }
 }
 
 impl Drop for Relay<'_> {
     fn drop(&mut self) {
-        self.sensor.oldest_changed(self.watched, None);
-        if !self.orders.is_measured.load(Relaxed) {
-            self.watchlist.unmeasured_connections.fetch_sub(1, Relaxed);
+        let Surroundings { orders, sensor, watchlist, .. } = self.around;
+        sensor.oldest_changed(self.watched, None);
+        if !orders.is_measured.load(Relaxed) {
+            watchlist.unmeasured_connections.fetch_sub(1, Relaxed);
         }
     }
 }

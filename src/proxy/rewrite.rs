@@ -2,57 +2,42 @@
 //!
 //! Only whole errors and the replies to CLUSTER requests are looked into, never a stored value.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
-use std::net::IpAddr;
-use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::mem::take;
+use std::time::Instant;
 
-use bytes::{Buf, BytesMut};
+use serde::{Deserialize, Serialize};
 
-use super::addresses::{Directory, Translator, Unknown};
-use crate::resp::{FrameKind, Listing, ReplyFramer};
-use crate::upstream::Endpoint;
+use super::addresses::{Translator, Unknown};
+use super::listings;
+use crate::resp::{FrameKind, Listing, Pairing, Unframed};
 
 /// Past these a frame is no redirect, or no listing of any real cluster, and goes on as it is.
 const LONGEST_REDIRECT: usize = 1024;
 const LONGEST_LISTING: usize = 16 << 20;
 const MOST_EXPECTED: usize = 4096;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 enum Frame {
+    #[default]
     Passing,
     Error,
     Listing(Listing),
 }
 
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Rewriter {
-    translator: Translator,
-    /// `None` once the stream cannot be framed.
-    framer: Option<ReplyFramer>,
+    is_unframed: bool,
     frame: Frame,
     replies: u64,
     expected: VecDeque<(u64, Listing)>,
-    input: BytesMut,
     held: Vec<u8>,
-    /// The held frame is whole, but names a node that has no door yet.
-    refresh: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
+    /// While the held frame is whole, but names a node that has no door: the bytes after it.
+    behind: Option<Vec<u8>>,
 }
 
 impl Rewriter {
-    pub(super) fn new(directory: Arc<Directory>, reached_at: IpAddr, server: Endpoint) -> Self {
-        Self {
-            translator: Translator::new(directory, reached_at, server),
-            framer: Some(ReplyFramer::default()),
-            frame: Frame::Passing,
-            replies: 0,
-            expected: VecDeque::new(),
-            input: BytesMut::new(),
-            held: Vec::new(),
-            refresh: None,
-        }
-    }
-
     /// Reply `number` will be a `listing`.
     pub(super) fn expect(&mut self, number: u64, listing: Listing) {
         if self.expected.len() < MOST_EXPECTED {
@@ -60,80 +45,99 @@ impl Rewriter {
         }
     }
 
-    pub(super) fn feed(&mut self, bytes: &[u8]) {
-        self.input.extend_from_slice(bytes);
+    pub(super) fn is_waiting(&self) -> bool {
+        self.behind.is_some()
     }
 
-    pub(super) fn has_input(&self) -> bool {
-        !self.input.is_empty() || self.refresh.is_some()
+    /// Gives what the client gets for `bytes`. They are copied only if some frame is held.
+    pub(super) fn pass<'a>(
+        &mut self,
+        bytes: &'a [u8],
+        pairing: &mut Pairing,
+        translator: &Translator,
+        mut answered: impl FnMut(Instant),
+    ) -> Cow<'a, [u8]> {
+        let mut output = Vec::new();
+        // What lies before this is in `output`, or held.
+        let mut copied = 0;
+        let mut rest = bytes;
+        while !rest.is_empty() && !self.is_unframed && !self.is_waiting() {
+            if pairing.is_between_replies() {
+                self.frame = self.kind_of_next(rest[0]);
+            }
+            let start = bytes.len() - rest.len();
+            let framed = pairing.receive_frame(&mut rest, &mut answered);
+            let end = bytes.len() - rest.len();
+            self.is_unframed = framed == Err(Unframed);
+            let is_whole = matches!(framed, Ok(Some(FrameKind::Reply | FrameKind::Error)));
+            if is_whole {
+                self.count_reply();
+            }
+            if self.frame != Frame::Passing {
+                output.extend_from_slice(&bytes[copied..start]);
+                self.held.extend_from_slice(&bytes[start..end]);
+                copied = end;
+                self.release(is_whole, translator, &mut output);
+            }
+        }
+        if let Some(behind) = &mut self.behind {
+            behind.extend_from_slice(rest);
+            // The wait is the proxy's own.
+            pairing.client_stalled();
+        } else if copied == 0 {
+            return bytes.into();
+        } else {
+            output.extend_from_slice(&bytes[copied..]);
+        }
+        output.into()
     }
 
-    pub(super) fn poll_output(&mut self, context: &mut Context) -> Poll<Vec<u8>> {
-        let mut output = Vec::with_capacity(self.input.len());
-        if let Some(refresh) = &mut self.refresh {
-            ready!(refresh.as_mut().poll(context));
-            self.refresh = None;
-            let held = std::mem::take(&mut self.held);
-            output = self.translate(&held).unwrap_or_else(|Unknown(partly)| partly);
-        }
-        while !self.input.is_empty() && self.refresh.is_none() {
-            self.advance(&mut output);
-        }
-        if self.input.is_empty() {
-            self.input = BytesMut::new();
-        }
-        Poll::Ready(output)
+    /// Ends a wait, with the nodes that have doors by now.
+    pub(super) fn go_on(&mut self, pairing: &mut Pairing, translator: &Translator) -> Vec<u8> {
+        let Some(behind) = self.behind.take() else { return Vec::new() };
+        let mut output = self.translate(translator).unwrap_or_else(|Unknown(partly)| partly);
+        self.held = Vec::new();
+        output.extend_from_slice(&self.pass(&behind, pairing, translator, |_| {}));
+        output
     }
 
-    /// Consumes the input up to the end of one frame.
-    fn advance(&mut self, output: &mut Vec<u8>) {
-        let Some(framer) = &mut self.framer else { return output.extend(self.input.split()) };
-        if framer.is_between_frames() {
-            let listing = self.expected.front().filter(|(number, _)| *number == self.replies + 1);
-            self.frame = match (self.input[0], listing) {
-                (b'-', _) => Frame::Error,
-                (b'>', _) | (_, None) => Frame::Passing,
-                (_, Some(&(_, listing))) => Frame::Listing(listing),
-            };
-        }
-        let mut rest = &self.input[..];
-        let framed = framer.next(&mut rest);
-        let taken = self.input.len() - rest.len();
-        let longest = if self.frame == Frame::Error { LONGEST_REDIRECT } else { LONGEST_LISTING };
-        if framed.is_err() || self.held.len() + taken > longest {
-            self.frame = Frame::Passing;
-            output.extend(std::mem::take(&mut self.held));
-        }
-        if self.frame == Frame::Passing { &mut *output } else { &mut self.held }
-            .extend_from_slice(&self.input[..taken]);
-        self.input.advance(taken);
-        match framed {
-            Err(_) => self.framer = None,
-            Ok(Some(FrameKind::Reply | FrameKind::Error)) => self.end_reply(output),
-            Ok(_) => {}
+    fn kind_of_next(&self, type_byte: u8) -> Frame {
+        let listing = self.expected.front().filter(|(number, _)| *number == self.replies + 1);
+        match (type_byte, listing) {
+            (b'-', _) => Frame::Error,
+            (b'>' | b'|', _) | (_, None) => Frame::Passing,
+            (_, Some(&(_, listing))) => Frame::Listing(listing),
         }
     }
 
-    fn end_reply(&mut self, output: &mut Vec<u8>) {
+    fn count_reply(&mut self) {
         self.replies += 1;
         if self.expected.front().is_some_and(|(number, _)| *number == self.replies) {
             self.expected.pop_front();
         }
-        if self.frame != Frame::Passing {
-            match self.translate(&self.held) {
+    }
+
+    /// Lets the held frame go, if it is whole or cannot be one to rewrite.
+    fn release(&mut self, is_whole: bool, translator: &Translator, output: &mut Vec<u8>) {
+        let longest = if self.frame == Frame::Error { LONGEST_REDIRECT } else { LONGEST_LISTING };
+        if self.is_unframed || self.held.len() > longest {
+            self.frame = Frame::Passing;
+            output.extend(take(&mut self.held));
+        } else if is_whole {
+            match self.translate(translator) {
                 Ok(translated) => {
                     output.extend(translated);
                     self.held = Vec::new();
                 }
-                Err(_) => self.refresh = Some(Box::pin(self.translator.directory().refreshed())),
+                Err(_) => self.behind = Some(Vec::new()),
             }
         }
     }
 
-    fn translate(&self, frame: &[u8]) -> Result<Vec<u8>, Unknown> {
+    fn translate(&self, translator: &Translator) -> Result<Vec<u8>, Unknown> {
         match self.frame {
-            Frame::Listing(listing) => self.translator.listing(listing, frame),
-            Frame::Error | Frame::Passing => self.translator.error(frame),
+            Frame::Listing(listing) => listings::translate(listing, &self.held, translator),
+            Frame::Error | Frame::Passing => translator.error(&self.held),
         }
     }
 }

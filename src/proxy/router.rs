@@ -1,24 +1,29 @@
 //! Keeps the doors in step with the deployment.
 
 use std::collections::BTreeMap;
-
 use std::num::NonZeroUsize;
-use std::sync::Arc;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use parking_lot::Mutex;
 
 use super::addresses::{Directory, Ports};
-use super::clients::{ClientInfo, Clients, Traffic};
-use super::connection::Shared;
+use super::blocking::LearnedCommands;
+use super::clients::{ClientInfo, Clients, Detached, Traffic};
+use super::connection::{self, Passport, Shared};
 use super::door::{Door, Route, Way};
+use super::guard::{Exposure, PasswordChecks, Verdict};
 use super::socket::Listeners;
 use super::workers::Workers;
 use crate::upstream::{Deployment, Endpoint, Fault, Topology};
 use crate::usage::Watchlist;
 
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// The doors follow at least this often, also while the topology is slow to come.
+const FOLLOW_EVERY: Duration = Duration::from_millis(300);
+/// A server gets new commands only from an upgrade or a module.
+const LEARN_EVERY: Duration = Duration::from_secs(10);
 const NODE_LABEL: &str = "node ";
 /// How far above `--listen` a free port is sought for a cluster node's door.
 const PORT_SEARCH: u16 = 2000;
@@ -28,6 +33,8 @@ pub struct ProxySettings {
     pub tls: Option<Arc<rustls::ServerConfig>>,
     /// Whether strangers may reach a server that asks for no password through this listener.
     pub may_expose: bool,
+    /// It would take the place of a sidecar that may be working.
+    pub is_successor: bool,
     pub announced_host: Option<String>,
     pub threads: NonZeroUsize,
 }
@@ -38,7 +45,8 @@ pub struct Proxy {
     shared: Arc<Shared>,
     address: Endpoint,
     asks_any_port: bool,
-    must_guard: bool,
+    exposure: Option<Exposure>,
+    password_checks: Mutex<PasswordChecks>,
     /// `None` once the proxy drains.
     doors: Mutex<Option<Doors>>,
 }
@@ -48,13 +56,37 @@ struct Doors {
     nodes: BTreeMap<Endpoint, Door>,
 }
 
+/// Takes in detached clients. The proxy is not drained while this lives.
+pub struct Adoption {
+    shared: Arc<Shared>,
+    _door: Arc<()>,
+}
+
+impl Adoption {
+    pub fn adopt(&self, sockets: [OwnedFd; 2], state: &[u8]) -> anyhow::Result<()> {
+        let shared = &self.shared;
+        let passport: Passport = postcard::from_bytes(state)?;
+        let sensor = shared.deployment.node(&passport.server).sensor().clone();
+        let seat = shared.clients.seat();
+        shared.workers.next().spawn(connection::adopt(
+            sockets,
+            passport,
+            sensor,
+            seat,
+            shared.clone(),
+        ));
+        Ok(())
+    }
+}
+
 impl Proxy {
     pub fn start(
         settings: ProxySettings,
         deployment: Arc<Deployment>,
         listeners: Arc<Listeners>,
     ) -> anyhow::Result<Arc<Self>> {
-        let ProxySettings { listen, tls, may_expose, announced_host, threads } = settings;
+        let ProxySettings { listen, tls, may_expose, is_successor, announced_host, threads } =
+            settings;
         let opened = listeners.open(&format!("proxy {listen}"), &listen);
         let (listener, address) = opened.with_context(|| format!("cannot listen on {listen}"))?;
         let clients = Arc::new(Clients::default());
@@ -67,22 +99,24 @@ impl Proxy {
                 ..Directory::default()
             }),
             watchlist: Arc::new(Watchlist::new(clients)),
-            dials: deployment.dialer().dials.clone(),
+            commands: LearnedCommands::default(),
+            deployment: deployment.clone(),
             acceptor: tls.map(Into::into),
-            connector: deployment.dialer().tls().map(Into::into),
             doors: Arc::default(),
         });
 
+        let exposure = Exposure::of(&address, deployment.dialer().access()).filter(|_| !may_expose);
         let proxy = Arc::new(Self {
             deployment,
             listeners,
             shared,
             address: address.clone(),
             asks_any_port: matches!(listen, Endpoint::Tcp { port: 0, .. }),
-            must_guard: address.is_public() && !may_expose,
+            exposure,
+            password_checks: Mutex::default(),
             doors: Mutex::default(),
         });
-        let topology = proxy.first_look()?;
+        let topology = proxy.first_look(is_successor)?;
         let way = topology
             .as_ref()
             .map_or_else(|| proxy.blind_way(), |topology| proxy.entry_way(topology));
@@ -91,6 +125,8 @@ impl Proxy {
         topology.iter().for_each(|topology| proxy.follow(topology));
         let router = proxy.clone();
         std::thread::spawn(move || router.route());
+        let learner = proxy.clone();
+        std::thread::spawn(move || learner.learn_commands());
         Ok(proxy)
     }
 
@@ -120,12 +156,29 @@ impl Proxy {
         self.shared.clients.traffic()
     }
 
-    /// Stops accepting, and closes each client once nothing of its would be lost.
-    pub fn drain(&self) {
+    pub fn stop_accepting(&self) {
         self.doors.lock().take();
         self.listeners
             .retain(|label| !label.starts_with("proxy ") && !label.starts_with(NODE_LABEL));
+    }
+
+    /// Closes each client once nothing of its would be lost.
+    pub fn drain(&self) {
         self.shared.clients.drain();
+    }
+
+    /// Whether its clients can go to another process.
+    pub fn can_detach(&self) -> bool {
+        self.shared.acceptor.is_none() && !self.deployment.dialer().access().address.tls
+    }
+
+    /// Stops relaying, and gives each client that is not being drained.
+    pub fn detach_all(&self) -> mpsc::Receiver<Detached> {
+        self.shared.clients.detach_all()
+    }
+
+    pub fn begin_adoption(&self) -> Adoption {
+        Adoption { shared: self.shared.clone(), _door: self.shared.doors.clone() }
     }
 
     pub fn is_draining(&self) -> bool {
@@ -136,26 +189,25 @@ impl Proxy {
         Arc::strong_count(&self.shared.doors) == 1 && self.shared.clients.count() == 0
     }
 
-    /// Refuses to start on a mistake, but not on an outage.
-    fn first_look(&self) -> anyhow::Result<Option<Topology>> {
+    /// Refuses to start on a mistake. Only a successor also refuses on an outage.
+    fn first_look(&self, is_successor: bool) -> anyhow::Result<Option<Topology>> {
         let upstream = &self.deployment.dialer().access().address;
-        let topology = match self.deployment.discover() {
-            Ok(topology) => Some(topology),
-            Err(fault @ Fault::Rejected(_)) => bail!("cannot use {upstream}: {fault}"),
-            Err(fault) => {
-                tracing::warn!("{upstream} cannot be used for jobs yet: {fault}");
-                None
-            }
-        };
-        let members = topology.iter().flat_map(|topology| &topology.members);
-        if self.must_guard
-            && members.clone().any(|member| self.is_guarded(&member.endpoint) == Ok(false))
+        let found = self.deployment.discover();
+        if let Err(fault @ Fault::Rejected(_)) = &found {
+            bail!("cannot use {upstream}: {fault}");
+        }
+        if is_successor && let Some(why) = self.outage(&found) {
+            bail!("cannot use {upstream}, so the running sidecar stays: {why}");
+        }
+        if let Err(fault) = &found {
+            tracing::warn!("{upstream} cannot be used for jobs yet: {fault}");
+        }
+        let topology = found.ok();
+        let mut members = topology.iter().flat_map(|topology| &topology.members);
+        if let Some(exposure) = self.exposure
+            && members.any(|member| self.check_password(&member.endpoint) == Verdict::Open)
         {
-            bail!(
-                "{} is a public address, and the server needs no password: anyone could use it. \
-                 Set a password, listen on loopback, or pass --allow-public",
-                self.address
-            );
+            bail!("cannot listen on {}: {exposure}. {}", self.address, exposure.remedy());
         }
         if matches!(self.address, Endpoint::Unix(_))
             && topology.as_ref().is_some_and(|it| it.is_cluster)
@@ -165,44 +217,63 @@ impl Proxy {
         Ok(topology)
     }
 
+    fn outage(&self, found: &Result<Topology, Fault>) -> Option<String> {
+        let dialer = self.deployment.dialer();
+        match found {
+            Ok(topology) => unconfirmed_primary(topology).or_else(|| {
+                let server = &topology.members[0].endpoint;
+                let fault = dialer.connect(server, 0, "topology").err();
+                fault.filter(|it| *it != Fault::NeedsPassword).map(|it| format!("{server}: {it}"))
+            }),
+            // A server that asks for a password is there for clients who have one.
+            Err(Fault::NeedsPassword) if dialer.access().address.service.is_none() => None,
+            Err(fault) => Some(fault.to_string()),
+        }
+    }
+
     fn route(&self) {
+        let mut followed = None;
         while !self.is_draining() {
-            std::thread::sleep(LOOK_EVERY);
-            match self.deployment.discover() {
-                Ok(topology) => self.follow(&topology),
-                // The last known routes stand, but not the last known guard.
-                Err(_) => match self.deployment.last_known() {
-                    Some(topology) => self.follow(&topology),
-                    None => {
-                        let way = self.blind_way();
-                        self.doors.lock().iter().for_each(|doors| doors.entry.lead_to(way.clone()));
+            followed = self.deployment.await_topology(followed.as_ref(), FOLLOW_EVERY);
+            match &followed {
+                Some(topology) => self.follow(topology),
+                None => {
+                    let way = self.blind_way();
+                    if let Some(doors) = &*self.doors.lock() {
+                        doors.entry.lead_to(way);
                     }
-                },
+                }
             }
         }
     }
 
-    fn is_guarded(&self, server: &Endpoint) -> Result<bool, Fault> {
-        match self.deployment.dialer().anonymous(server)?.call::<()>(&["PING"]) {
-            Err(Fault::NeedsPassword) => Ok(true),
-            Err(fault @ (Fault::Lost(_) | Fault::Silent | Fault::Rejected(_))) => Err(fault),
-            Err(fault @ Fault::TooManyClients(_)) => Err(fault),
-            _ => Ok(false),
+    fn learn_commands(&self) {
+        while !self.is_draining() {
+            if let Some(topology) = self.deployment.last_known() {
+                let server = &topology.members[0].endpoint;
+                let refresh = |connection: &mut _| self.shared.commands.refresh(connection);
+                if self.deployment.ask(server, refresh) == Ok(false) {
+                    return;
+                }
+            }
+            std::thread::sleep(LEARN_EVERY);
         }
+    }
+
+    fn check_password(&self, server: &Endpoint) -> Verdict {
+        self.password_checks.lock().check(server, self.deployment.dialer(), &self.shared.clients)
     }
 
     fn way_to(&self, server: &Endpoint, is_cluster: bool) -> Way {
-        match self.must_guard.then(|| self.is_guarded(server)) {
-            Some(Ok(false)) => {
-                Err("this listener is public, and the server needs no password".into())
+        if let Some(exposure) = self.exposure {
+            match self.check_password(server) {
+                Verdict::NeedsPassword => {}
+                Verdict::Open => return Err(exposure.to_string()),
+                Verdict::Unknown(fault) => return Err(format!("cannot reach the server: {fault}")),
             }
-            Some(Err(fault)) => Err(format!("cannot reach the server: {fault}")),
-            _ => Ok(Route {
-                server: server.clone(),
-                sensor: self.deployment.node(server).sensor().clone(),
-                is_cluster,
-            }),
         }
+        let sensor = self.deployment.node(server).sensor().clone();
+        Ok(Route { server: server.clone(), sensor, is_cluster })
     }
 
     /// The way while the deployment has never answered slacktide itself.
@@ -216,10 +287,24 @@ impl Proxy {
 
     /// The first member is the node that answered last.
     fn entry_way(&self, topology: &Topology) -> Way {
-        self.way_to(&topology.members[0].endpoint, topology.is_cluster)
+        match unconfirmed_primary(topology) {
+            Some(why) => Err(why),
+            None => self.way_to(&topology.members[0].endpoint, topology.is_cluster),
+        }
+    }
+
+    /// After a Sentinel failover, it may go on taking writes that will be lost.
+    fn leave_old_primary(&self, members: &[Endpoint]) {
+        if self.deployment.dialer().access().address.service.is_some() {
+            self.shared.clients.cut(|client| !members.contains(&client.server));
+        }
     }
 
     fn follow(&self, topology: &Topology) {
+        let members: Vec<Endpoint> =
+            topology.members.iter().map(|member| member.endpoint.clone()).collect();
+        // Both before the new primary's password is checked, which may be slow, and after.
+        self.leave_old_primary(&members);
         let entry_way = self.entry_way(topology);
         let mut nodes: Vec<_> = topology.members.iter().filter(|_| topology.is_cluster).collect();
         nodes.sort_by_key(|member| &member.endpoint);
@@ -227,12 +312,8 @@ impl Proxy {
             nodes.iter().map(|member| self.way_to(&member.endpoint, true)).collect();
         let Some(doors) = &mut *self.doors.lock() else { return };
         doors.entry.lead_to(entry_way);
-        let members: Vec<Endpoint> =
-            topology.members.iter().map(|member| member.endpoint.clone()).collect();
-        // After a Sentinel failover, the old primary may go on taking writes that will be lost.
-        if self.deployment.dialer().access().address.service.is_some() {
-            self.shared.clients.cut(|server| !members.contains(server));
-        }
+        self.leave_old_primary(&members);
+        self.password_checks.lock().retain(&members, &self.shared.clients);
         doors.nodes.retain(|node, _| members.contains(node));
         self.listeners.retain(|label| {
             label
@@ -283,4 +364,11 @@ impl Proxy {
             opened.unwrap_or_else(|| Err(std::io::ErrorKind::AddrInUse.into()))?;
         Door::open(listener, address, way, &self.shared)
     }
+}
+
+fn unconfirmed_primary(topology: &Topology) -> Option<String> {
+    let named = &topology.members[0];
+    let why =
+        || format!("the sentinels name {}, which does not answer as a primary", named.endpoint);
+    (named.is_failing && !topology.is_cluster).then(why)
 }

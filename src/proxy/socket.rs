@@ -18,9 +18,37 @@ use crate::upstream::Endpoint;
 const KEEPALIVE: Duration = Duration::from_secs(300);
 const BACKLOG: i32 = 4096;
 
-pub(super) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+pub(super) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {
+    /// The socket, for another process. A TLS session's keys cannot go with it.
+    fn detach(self: Box<Self>) -> io::Result<OwnedFd> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+impl Duplex for tokio::net::TcpStream {
+    fn detach(self: Box<Self>) -> io::Result<OwnedFd> {
+        Ok(self.into_std()?.into())
+    }
+}
+
+impl Duplex for tokio::net::UnixStream {
+    fn detach(self: Box<Self>) -> io::Result<OwnedFd> {
+        Ok(self.into_std()?.into())
+    }
+}
+
+impl Duplex for tokio_rustls::client::TlsStream<tokio::net::TcpStream> {}
+
+impl Duplex for tokio_rustls::server::TlsStream<tokio::net::TcpStream> {}
+
+/// Gives a connected socket to this thread's runtime.
+pub(super) fn attach(socket: Socket) -> io::Result<Stream> {
+    Ok(if socket.local_addr()?.is_unix() {
+        Box::new(tokio::net::UnixStream::from_std(socket.into())?)
+    } else {
+        Box::new(tokio::net::TcpStream::from_std(socket.into())?)
+    })
+}
 
 pub(super) type Stream = Box<dyn Duplex>;
 

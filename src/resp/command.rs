@@ -1,8 +1,12 @@
 //! Tells from a request's words what it does to pairing.
 
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
 use super::{Arguments, Words};
 
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Effect {
     /// One reply, as soon as the server gets to it.
     #[default]
@@ -15,12 +19,13 @@ pub(super) enum Effect {
     RunsTransaction,
     DropsTransaction,
     Resets,
+    LogsIn,
     Selects(u32),
     /// Its reply holds the addresses of cluster nodes.
     Lists(Listing),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Listing {
     Slots,
     Shards,
@@ -28,7 +33,7 @@ pub enum Listing {
 }
 
 /// Which later word can still change the effect.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 enum Awaiting {
     #[default]
     Name,
@@ -42,9 +47,12 @@ enum Awaiting {
 }
 
 /// Longer than any word that matters here.
-const WORD: usize = 16;
+const WORD: usize = 32;
 
-#[derive(Debug, Default)]
+/// The commands that a server says can block, in lower case.
+pub type BlockingCommands = Arc<[Box<[u8]>]>;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Classifier {
     word: [u8; WORD],
     length: usize,
@@ -52,9 +60,16 @@ pub(super) struct Classifier {
     effect: Effect,
     /// Of the last command that could block.
     kept: Words,
+    /// Beside those that are known here.
+    #[serde(skip)]
+    learned: BlockingCommands,
 }
 
 impl Classifier {
+    pub(super) fn learn(&mut self, commands: BlockingCommands) {
+        self.learned = commands;
+    }
+
     /// The effect of the request that just ended.
     pub(super) fn finish(&mut self) -> Effect {
         self.awaiting = Awaiting::Name;
@@ -98,13 +113,17 @@ impl Arguments for Classifier {
                 let db = str::from_utf8(digits).ok().and_then(|digits| digits.parse().ok());
                 (db.map_or(Effect::Ordinary, Effect::Selects), Awaiting::Nothing)
             }
-            (Awaiting::Name, name) => match effect_of(name) {
-                Effect::Blocks => {
+            (Awaiting::Name, name) => {
+                let effect = effect_of(name);
+                let is_learned =
+                    effect == Effect::Ordinary && self.learned.iter().any(|it| **it == *name);
+                if effect == Effect::Blocks || is_learned {
                     self.kept = Words::starting_with(name);
                     (Effect::Blocks, Awaiting::RestOfBlocking)
+                } else {
+                    (effect, Awaiting::Nothing)
                 }
-                effect => (effect, Awaiting::Nothing),
-            },
+            }
             (Awaiting::ClientSubcommand, b"reply") => (Effect::EndsPairing, Awaiting::Nothing),
             (Awaiting::ClientSubcommand, _) => (Effect::Ordinary, Awaiting::Nothing),
             (Awaiting::BlockOption, b"block") => {
@@ -134,6 +153,8 @@ fn effect_of(name: &[u8]) -> Effect {
         b"exec" => Effect::RunsTransaction,
         b"discard" => Effect::DropsTransaction,
         b"reset" => Effect::Resets,
+        // Where a password is needed, HELLO succeeds only with it.
+        b"auth" | b"hello" => Effect::LogsIn,
         _ => Effect::Ordinary,
     }
 }

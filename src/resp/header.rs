@@ -1,11 +1,13 @@
 //! The number after a type byte, as in `$12\r\n`, read across any split.
 
+use serde::{Deserialize, Serialize};
+
 use super::Unframed;
 
 /// Above any length or count that a server accepts, and far from overflow.
 const LARGEST: u64 = 1 << 48;
 
-#[derive(Debug, Default, Clone, Copy)]
+#[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Header {
     magnitude: u64,
     negative: bool,

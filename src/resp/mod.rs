@@ -10,7 +10,7 @@ mod replies;
 mod requests;
 mod words;
 
-pub use command::{Listing, is_known_to_block};
+pub use command::{BlockingCommands, Listing, is_known_to_block};
 pub use pairing::{BlockedRequest, Blocking, Db, Pairing, Requests, Standing};
 pub use replies::{FrameKind, ReplyFramer};
 pub use requests::{Arguments, RequestFramer};

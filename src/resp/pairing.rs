@@ -6,7 +6,9 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use super::command::{Classifier, Effect};
+use serde::{Deserialize, Serialize};
+
+use super::command::{BlockingCommands, Classifier, Effect};
 use super::{Arguments, FrameKind, Listing, ReplyFramer, RequestFramer, Unframed, Words};
 
 /// Batches past this many in flight are counted but not timed, which bounds memory.
@@ -18,7 +20,7 @@ struct Batch {
     sent: Instant,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Pairing {
     requests: RequestFramer,
     classifier: Classifier,
@@ -27,6 +29,8 @@ pub struct Pairing {
     answered: u64,
     /// Until this request is answered, delay is not the server's doing.
     excused_until: u64,
+    /// Another process has another clock.
+    #[serde(skip)]
     timed: VecDeque<Batch>,
     db: Db,
     /// The last request that changed `db`, and the db to go back to if it fails.
@@ -36,6 +40,9 @@ pub struct Pairing {
     /// While one is open: the db at its MULTI.
     transaction: Option<Db>,
     last_blocking: Option<Box<BlockingRequest>>,
+    /// The last request that tried to log in.
+    login: u64,
+    is_logged_in: bool,
     /// Replies are no longer paired with requests.
     given_up: bool,
     /// Nor can requests be told apart.
@@ -43,7 +50,7 @@ pub struct Pairing {
 }
 
 /// The db that a request goes to.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Db {
     Known(u32),
     /// It is not known whether the server accepted a SELECT.
@@ -62,7 +69,7 @@ impl Db {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 struct BlockingRequest {
     number: u64,
     /// The number of the blocking request before it, or 0.
@@ -146,10 +153,42 @@ impl Pairing {
 
     /// Notes bytes from the server, and calls `answered` with the send time of each timed batch
     /// that they complete.
-    pub fn received(&mut self, bytes: &[u8], answered: impl FnMut(Instant)) {
-        if !self.given_up && self.count_replies(bytes, answered).is_err() {
-            self.give_up();
+    pub fn received(&mut self, mut bytes: &[u8], mut answered: impl FnMut(Instant)) {
+        while !self.given_up && !bytes.is_empty() {
+            self.receive_frame(&mut bytes, &mut answered).ok();
         }
+    }
+
+    /// As `received`, but only up to the end of one frame, and also once pairing is given up.
+    /// `None` means that the frame goes on.
+    #[inline]
+    pub fn receive_frame(
+        &mut self,
+        bytes: &mut &[u8],
+        answered: &mut impl FnMut(Instant),
+    ) -> Result<Option<FrameKind>, Unframed> {
+        let framed = self.replies.next(bytes);
+        match framed {
+            Ok(None | Some(FrameKind::Push)) => {}
+            Ok(Some(kind)) if !self.given_up && self.answered < self.asked => {
+                self.note_reply(kind, answered);
+            }
+            Ok(Some(_)) | Err(Unframed) => self.give_up(),
+        }
+        framed
+    }
+
+    pub fn is_between_replies(&self) -> bool {
+        self.replies.is_between_frames()
+    }
+
+    pub fn learn(&mut self, commands: BlockingCommands) {
+        self.classifier.learn(commands);
+    }
+
+    /// Whether the server has been seen to accept a login.
+    pub fn is_logged_in(&self) -> bool {
+        self.is_logged_in
     }
 
     /// The client is not reading, so what is in flight waits on the client.
@@ -296,8 +335,11 @@ impl Pairing {
             }
             Effect::Resets => {
                 self.transaction = None;
+                self.login = 0;
+                self.is_logged_in = false;
                 self.switch_db(Db::Known(0));
             }
+            Effect::LogsIn => self.login = self.asked,
             Effect::Selects(db) => self.note_select(Db::Known(db)),
             Effect::Lists(_) if self.given_up => {}
             Effect::Lists(listing) => lists(self.asked, listing),
@@ -328,31 +370,20 @@ impl Pairing {
         self.db = if cannot_be_confirmed { Db::Any } else { db };
     }
 
-    fn count_replies(
-        &mut self,
-        mut bytes: &[u8],
-        mut answered: impl FnMut(Instant),
-    ) -> Result<(), Unframed> {
-        while let Some(kind) = self.replies.next(&mut bytes)? {
-            if kind == FrameKind::Push {
-                continue;
-            }
-            if self.answered == self.asked {
-                return Err(Unframed);
-            }
-            self.answered += 1;
-            if kind == FrameKind::Error && self.db_before.0 == self.answered {
-                self.db = self.db_before.1;
-                self.has_mistaken_db |= self.asked > self.answered;
-            }
-            if let Some(&batch) = self.timed.front()
-                && batch.last_request == self.answered
-            {
-                self.timed.pop_front();
-                answered(batch.sent);
-            }
+    #[inline]
+    fn note_reply(&mut self, kind: FrameKind, answered: &mut impl FnMut(Instant)) {
+        self.answered += 1;
+        if kind == FrameKind::Error && self.db_before.0 == self.answered {
+            self.db = self.db_before.1;
+            self.has_mistaken_db |= self.asked > self.answered;
         }
-        Ok(())
+        self.is_logged_in |= kind == FrameKind::Reply && self.login == self.answered;
+        if let Some(&batch) = self.timed.front()
+            && batch.last_request == self.answered
+        {
+            self.timed.pop_front();
+            answered(batch.sent);
+        }
     }
 
     fn give_up(&mut self) {

@@ -1,9 +1,11 @@
 //! Finds where each RESP2 or RESP3 frame from the server ends.
 
+use serde::{Deserialize, Serialize};
+
 use super::Unframed;
 use super::header::{Header, Length, take, whole_bulk};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FrameKind {
     /// Answers a request.
     Reply,
@@ -12,7 +14,7 @@ pub enum FrameKind {
     Push,
 }
 
-#[derive(Debug, Default, Clone, Copy)]
+#[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
 enum State {
     #[default]
     TypeByte,
@@ -24,7 +26,7 @@ enum State {
 }
 
 /// One counter of open elements stands in for a stack, so any depth of nesting is free.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct ReplyFramer {
     state: State,
     header: Header,

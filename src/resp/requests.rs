@@ -1,5 +1,7 @@
 //! Finds where each request from a client ends, in array or inline form.
 
+use serde::{Deserialize, Serialize};
+
 use super::Unframed;
 use super::header::{Header, Length, take, whole_bulk};
 
@@ -11,7 +13,7 @@ pub trait Arguments {
     fn end_argument(&mut self);
 }
 
-#[derive(Debug, Default, Clone, Copy)]
+#[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
 enum State {
     #[default]
     Start,
@@ -27,14 +29,14 @@ enum State {
     Inline(Inline),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 enum Inline {
     Blank,
     InWord,
     BetweenWords,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct RequestFramer {
     state: State,
     header: Header,

@@ -1,12 +1,14 @@
 //! A bounded copy of one request's words.
 
+use serde::{Deserialize, Serialize};
+
 use super::Arguments;
 
 /// Room for a BLPOP or XREAD of a thousand keys.
 const MOST_BYTES: usize = 64 << 10;
 const MOST_WORDS: usize = 4 << 10;
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Words {
     bytes: Vec<u8>,
     /// Where each word ends in `bytes`.

@@ -1,12 +1,16 @@
-//! Passes a running sidecar's listening sockets and lock to its successor.
+//! Passes a running sidecar's lock, listeners and clients to its successor.
 //!
-//! Both accept on the same sockets for a moment, so no connection is refused or reset. Each message
-//! is a label in `LABEL` bytes with one descriptor; an empty label ends them. The successor sends
-//! one byte when it serves. If it fails before that, the old sidecar goes on as if nothing happened.
+//! 1. The old sidecar sends each listener and its lock, as a label in `LABEL` bytes with one
+//!    descriptor. An empty label ends them. Both then accept for a moment, so nobody is refused.
+//!    Behind Sentinel, one more label names the primary and its epoch.
+//! 2. The successor sends one byte when it serves. If it fails before that, the old sidecar goes on.
+//! 3. If that byte is `WITH_TERMS`, a line follows. Where the old sidecar's own terms are the same,
+//!    it sends each client as a length with two descriptors, and then that many bytes of state.
+//! 4. It closes the stream, and drains the clients that it still has.
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::io::{self, BufRead, BufReader, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
@@ -18,28 +22,92 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
+use tracing::{info, warn};
 
-use crate::proxy::Listeners;
+use crate::proxy::{Adoption, Detached, Listeners, Proxy, SNAPSHOT_FORMAT};
+use crate::upstream::{Address, Deployment, Endpoint, Topology};
 
 const SOCKET: &str = "handover";
 const LOCK: &str = "lock";
+const PRIMARY: &str = "primary ";
 const LABEL: usize = 512;
+const WITH_TERMS: u8 = 2;
 const TIMEOUT: Duration = Duration::from_secs(60);
+/// Detached clients wait for as long as a successor takes none.
+const SEND_TIMEOUT: Duration = Duration::from_secs(5);
+const POLL: Duration = Duration::from_millis(5);
 
-pub(super) struct Predecessor(UnixStream);
+/// What two sidecars must agree on for clients to pass. A client must not stay on a server, or keep
+/// a way in, that the new settings no longer give. `None` if no client can pass.
+pub(super) fn terms(proxy: &Proxy, upstream: &Address) -> Option<String> {
+    let terms = (SNAPSHOT_FORMAT, proxy.address(), &upstream.endpoints, &upstream.service);
+    serde_json::to_string(&terms).ok().filter(|_| proxy.can_detach())
+}
+
+/// Short enough for a label, however many sentinels there are.
+fn place_of(upstream: &Address) -> u32 {
+    let place = serde_json::to_vec(&(&upstream.endpoints, &upstream.service));
+    crc32fast::hash(&place.unwrap_or_default())
+}
+
+fn primary_label(deployment: &Deployment) -> Option<String> {
+    let upstream = &deployment.dialer().access().address;
+    let primary = deployment.last_known().filter(|_| upstream.service.is_some())?.members.remove(0);
+    let json = serde_json::to_string(&(place_of(upstream), primary.endpoint, primary.epoch));
+    Some(format!("{PRIMARY}{}", json.ok()?))
+}
+
+pub(super) struct Predecessor {
+    stream: UnixStream,
+    /// Which sentinels it asks, and the latest primary and epoch that they have told it.
+    primary: Option<(u32, Endpoint, u64)>,
+}
 
 impl Predecessor {
     pub(super) fn ask(state_dir: &Path) -> io::Result<(Self, File, Listeners)> {
         let stream = UnixStream::connect(state_dir.join(SOCKET))?;
         stream.set_read_timeout(Some(TIMEOUT))?;
-        let mut received = std::iter::from_fn(|| receive(&stream).transpose())
-            .collect::<io::Result<BTreeMap<_, _>>>()?;
+        let mut received = BTreeMap::new();
+        let mut label = [0; LABEL];
+        while let Some(descriptor) = receive(&stream, &mut label)?.and_then(|mut all| all.pop()) {
+            let label = String::from_utf8_lossy(&label).trim_end_matches('\0').to_owned();
+            received.insert(label, descriptor);
+        }
         let lock = received.remove(LOCK).ok_or_else(|| io::Error::other("it is stopping"))?;
-        Ok((Self(stream), lock.into(), Listeners::inheriting(received)))
+        let primary = received.keys().find_map(|label| label.strip_prefix(PRIMARY));
+        let primary = primary.and_then(|json| serde_json::from_str(json).ok());
+        Ok((Self { stream, primary }, lock.into(), Listeners::inheriting(received)))
     }
 
-    pub(super) fn dismiss(mut self) {
-        self.0.write_all(&[1]).ok();
+    /// What it knows of the primary behind `upstream`, so that a stale sentinel cannot mislead us.
+    pub(super) fn topology_of(&self, upstream: &Address) -> Option<Topology> {
+        let (_, primary, epoch) = self.primary.as_ref().filter(|it| it.0 == place_of(upstream))?;
+        let mut topology = Topology::single(primary.clone());
+        topology.members[0].epoch = *epoch;
+        Some(topology)
+    }
+
+    /// Returns once the old sidecar has passed all the clients that it will.
+    pub(super) fn dismiss(mut self, terms: Option<&str>, adoption: &Adoption) {
+        let line = terms.unwrap_or_default();
+        self.stream.write_all(&[&[WITH_TERMS], line.as_bytes(), b"\n"].concat()).ok();
+        let mut adopted = 0;
+        while let Ok(Some((sockets, state))) = self.receive_client() {
+            let sockets = sockets.try_into().map_err(|_| anyhow::anyhow!("no descriptor is free"));
+            match sockets.and_then(|sockets| adoption.adopt(sockets, &state)) {
+                Ok(()) => adopted += 1,
+                Err(error) => warn!("a connection could not be taken over: {error}"),
+            }
+        }
+        info!(connections = adopted, "took over {adopted} client connections");
+    }
+
+    fn receive_client(&mut self) -> io::Result<Option<(Vec<OwnedFd>, Vec<u8>)>> {
+        let mut length = [0; 4];
+        let Some(sockets) = receive(&self.stream, &mut length)? else { return Ok(None) };
+        let mut state = vec![0; u32::from_le_bytes(length) as usize];
+        self.stream.read_exact(&mut state)?;
+        Ok(Some((sockets, state)))
     }
 }
 
@@ -57,50 +125,121 @@ pub(super) fn listen(state_dir: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-/// Returns when a successor serves.
-pub(super) fn await_successor(listener: &UnixListener, lock: &File, listeners: &Listeners) {
-    let offer = || {
-        let (mut stream, _) = listener.accept()?;
+/// A sidecar that serves in this one's place.
+#[derive(Debug)]
+pub(super) struct Successor {
+    stream: UnixStream,
+    terms: String,
+}
+
+impl Successor {
+    pub(super) fn wait_for(
+        listener: &UnixListener,
+        lock: &File,
+        listeners: &Listeners,
+        deployment: &Deployment,
+    ) -> Self {
+        loop {
+            match listener
+                .accept()
+                .and_then(|(stream, _)| Self::greet(stream, lock, listeners, deployment))
+            {
+                Ok(successor) => return successor,
+                Err(error) => {
+                    warn!("a takeover did not complete, so this sidecar goes on: {error}")
+                }
+            }
+            std::thread::sleep(Duration::from_millis(200));
+        }
+    }
+
+    fn greet(
+        mut stream: UnixStream,
+        lock: &File,
+        listeners: &Listeners,
+        deployment: &Deployment,
+    ) -> io::Result<Self> {
         stream.set_read_timeout(Some(TIMEOUT))?;
-        for (label, socket) in
-            listeners.share()?.into_iter().chain([(LOCK.into(), lock.try_clone()?.into())])
-        {
-            send(&stream, &label, &socket)?;
+        stream.set_write_timeout(Some(SEND_TIMEOUT))?;
+        let mut labelled = listeners.share()?;
+        for label in primary_label(deployment).into_iter().chain([LOCK.into()]) {
+            labelled.push((label, lock.try_clone()?.into()));
+        }
+        for (label, socket) in labelled {
+            let mut padded = label.into_bytes();
+            padded.resize(LABEL, 0);
+            send(&stream, &padded, &[socket])?;
         }
         stream.write_all(&[0; LABEL])?;
-        stream.read_exact(&mut [0])
-    };
-    while let Err(error) = offer() {
-        tracing::warn!("a takeover did not complete, so this sidecar goes on: {error}");
-        std::thread::sleep(Duration::from_secs(1));
+        let mut reader = BufReader::new(&stream);
+        let mut first = [0];
+        reader.read_exact(&mut first)?;
+        let mut terms = String::new();
+        if first == [WITH_TERMS] {
+            reader.read_line(&mut terms)?;
+        }
+        Ok(Self { terms: terms.trim_end().into(), stream })
+    }
+
+    pub(super) fn agrees_to(&self, terms: Option<&str>) -> bool {
+        terms == Some(&self.terms)
+    }
+
+    /// Passes clients on until none is left, or until `is_late`. Any that the successor does not
+    /// take are drained here.
+    pub(super) fn pass_clients(mut self, proxy: &Proxy, is_late: impl Fn() -> bool) {
+        let detached = proxy.detach_all();
+        let mut has_failed = false;
+        while !proxy.is_drained() && !is_late() {
+            let Ok(client) = detached.recv_timeout(POLL) else { continue };
+            if !has_failed && let Err(error) = self.pass(&client) {
+                warn!("the successor takes no more clients, so the rest are drained: {error}");
+                has_failed = true;
+                self.stream.shutdown(std::net::Shutdown::Both).ok();
+                proxy.drain();
+            }
+            if has_failed {
+                proxy.begin_adoption().adopt(client.sockets, &client.state).ok();
+            }
+        }
+    }
+
+    fn pass(&mut self, client: &Detached) -> io::Result<()> {
+        send(&self.stream, &(client.state.len() as u32).to_le_bytes(), &client.sockets)?;
+        self.stream.write_all(&client.state)
     }
 }
 
-fn send(stream: &UnixStream, label: &str, descriptor: &OwnedFd) -> io::Result<()> {
-    let mut padded = label.as_bytes().to_vec();
-    padded.resize(LABEL, 0);
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (mut control, descriptors) = (SendAncillaryBuffer::new(&mut space), [descriptor.as_fd()]);
+fn send(stream: &UnixStream, bytes: &[u8], descriptors: &[OwnedFd]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
+    let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    rustix::net::sendmsg(stream, &[IoSlice::new(&padded)], &mut control, SendFlags::empty())?;
+    let bytes = [IoSlice::new(bytes)];
+    rustix::io::retry_on_intr(|| {
+        rustix::net::sendmsg(stream, &bytes, &mut control, SendFlags::empty())
+    })?;
     Ok(())
 }
 
-fn receive(stream: &UnixStream) -> io::Result<Option<(String, OwnedFd)>> {
-    let mut label = [0; LABEL];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+/// Fills `bytes`, and gives the descriptors that came with them. `None` at the end of the stream.
+fn receive(stream: &UnixStream, bytes: &mut [u8]) -> io::Result<Option<Vec<OwnedFd>>> {
+    // A child that inherited a client's socket would keep it open.
+    #[cfg(target_os = "linux")]
+    let flags = RecvFlags::WAITALL | RecvFlags::CMSG_CLOEXEC;
+    #[cfg(not(target_os = "linux"))]
+    let flags = RecvFlags::WAITALL;
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    rustix::net::recvmsg(
-        stream,
-        &mut [IoSliceMut::new(&mut label)],
-        &mut control,
-        RecvFlags::WAITALL,
-    )?;
-    let descriptor = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-        _ => None,
-    });
-    Ok(descriptor.map(|descriptor| {
-        (String::from_utf8_lossy(&label).trim_end_matches('\0').into(), descriptor)
-    }))
+    let mut buffers = [IoSliceMut::new(bytes)];
+    let received = rustix::io::retry_on_intr(|| {
+        rustix::net::recvmsg(stream, &mut buffers, &mut control, flags)
+    })?;
+    let mut descriptors = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            descriptors.extend(rights);
+        }
+    }
+    Ok((received.bytes > 0).then_some(descriptors))
 }

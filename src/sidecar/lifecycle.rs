@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR2};
 use tracing::{info, warn};
 
-use super::handover::{self, Predecessor};
+use super::handover::{self, Predecessor, Successor};
 use super::logging::Logging;
+use super::upgrade;
 use crate::admin::{self, Api, Presence};
 use crate::config::{Config, Flags};
 use crate::control::Target;
@@ -23,6 +24,8 @@ use crate::proxy::{Listeners, Proxy, ProxySettings};
 use crate::upstream::{Access, Deployment, Dialer, Endpoint, server_config};
 
 const TICK: Duration = Duration::from_millis(250);
+/// Clients are passed on for this long, however short the drain's timeout is.
+const LONGEST_PASSAGE: Duration = Duration::from_secs(10);
 const DRAIN_POLL: Duration = Duration::from_millis(10);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -32,11 +35,12 @@ pub enum Start {
     Takeover,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug)]
 enum Event {
     Reload,
+    Upgrade,
     Stop,
-    Succeeded,
+    Succeeded(Successor),
 }
 
 struct Sidecar {
@@ -69,24 +73,26 @@ pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Resu
         !admin.is_public() || config.serve.public_admin,
         "{admin} is a public address, and the admin API has no TLS: listen on loopback, or pass --public-admin"
     );
-    let sidecar = Arc::new(Sidecar::start(flags, config, access, &admin, &listeners)?);
+    let sidecar = Sidecar::start(flags, config, access, predecessor.as_ref(), &admin, &listeners)?;
+    let sidecar = Arc::new(sidecar);
     let api = Api::new(token, admin.clone(), sidecar.proxy.clone(), sidecar.manager.clone())?;
-    let close_admin = start_admin(admin_socket.into(), api)?;
+    let close_admin = admin::serve(admin_socket.into(), api)?;
     listeners.close_unclaimed();
     sidecar.publish_protection(&sidecar.config.rules.protect);
-    sidecar.announce();
+    upgrade::tell_systemd_we_serve();
     match handover::listen(&sidecar.config.state_dir) {
         Ok(listener) => {
             let lock = lock.clone();
+            let deployment = sidecar.manager.deployment().clone();
             std::thread::spawn(move || {
-                handover::await_successor(&listener, &lock, &listeners);
-                notify.send(Event::Succeeded)
+                let successor = Successor::wait_for(&listener, &lock, &listeners, &deployment);
+                notify.send(Event::Succeeded(successor))
             });
         }
         Err(error) => warn!("no other sidecar will be able to take over from this one: {error}"),
     }
-    predecessor.into_iter().for_each(Predecessor::dismiss);
-    sidecar.start_adopting();
+    sidecar.announce();
+    sidecar.start_adopting(predecessor);
     sidecar.start_scheduler();
     let reloads = sidecar.start_reloader();
     info!(
@@ -94,27 +100,29 @@ pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Resu
         sidecar.presence.listen, sidecar.presence.upstream
     );
 
-    loop {
+    let successor = loop {
         match events.recv() {
             Ok(Event::Reload) => reloads.send(())?,
-            Ok(Event::Stop) | Err(_) => break,
-            Ok(Event::Succeeded) => {
+            Ok(Event::Upgrade) => upgrade::start_successor(),
+            Ok(Event::Stop) | Err(_) => break None,
+            Ok(Event::Succeeded(successor)) => {
                 drop(close_admin);
-                break;
+                break Some(successor);
             }
         }
-    }
-    sidecar.stop(&events);
+    };
+    sidecar.stop(successor, &events);
     Ok(())
 }
 
 fn forward_signals(notify: mpsc::Sender<Event>) -> Result<()> {
-    let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM])?;
-    std::thread::spawn(move || {
-        signals.forever().try_for_each(|signal| {
-            notify.send(if signal == SIGHUP { Event::Reload } else { Event::Stop })
-        })
-    });
+    let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM, SIGUSR2])?;
+    let event = |signal| match signal {
+        SIGHUP => Event::Reload,
+        SIGUSR2 => Event::Upgrade,
+        _ => Event::Stop,
+    };
+    std::thread::spawn(move || signals.forever().try_for_each(|signal| notify.send(event(signal))));
     Ok(())
 }
 
@@ -139,36 +147,25 @@ fn claim(config: &Config, start: Start) -> Result<(Option<Predecessor>, File, Li
     }
 }
 
-/// Serves until the returned value is dropped.
-fn start_admin(
-    listener: std::net::TcpListener,
-    api: Arc<Api>,
-) -> Result<tokio::sync::oneshot::Sender<()>> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
-    let (close, closed) = tokio::sync::oneshot::channel();
-    let server = axum::serve(listener, admin::router(api))
-        .with_graceful_shutdown(async { closed.await.unwrap_or(()) });
-    std::thread::spawn(move || runtime.block_on(server.into_future()));
-    Ok(close)
-}
-
 impl Sidecar {
     fn start(
         flags: Flags,
         config: Config,
         access: Access,
+        predecessor: Option<&Predecessor>,
         admin: &Endpoint,
         listeners: &Arc<Listeners>,
     ) -> Result<Self> {
         let serve = &config.serve;
         let upstream = access.address.clone();
-        let deployment = Deployment::new(Dialer::new(access)?, config.tuning(Target::Auto));
+        let known = predecessor.and_then(|predecessor| predecessor.topology_of(&upstream));
+        let deployment = Deployment::new(Dialer::new(access)?, config.tuning(Target::Auto), known);
         let deployment = Arc::new(deployment);
         let settings = ProxySettings {
             listen: serve.listen.clone(),
             tls: server_config(&serve.tls)?,
             may_expose: serve.allow_public || serve.tls.ca.is_some(),
+            is_successor: predecessor.is_some(),
             announced_host: serve.announce_host.clone(),
             threads: serve.threads,
         };
@@ -261,10 +258,17 @@ impl Sidecar {
     }
 
     /// On a thread of its own, so that no job's files can keep a signal waiting.
-    fn start_adopting(&self) {
+    fn start_adopting(&self, predecessor: Option<Predecessor>) {
         let proxy = self.proxy.clone();
         let manager = self.manager.clone();
+        let terms = self.terms();
+        let adoption = proxy.begin_adoption();
         std::thread::spawn(move || {
+            // Clients come first, since a job's `--if-unused` must see them all.
+            if let Some(predecessor) = predecessor {
+                predecessor.dismiss(terms.as_deref(), &adoption);
+            }
+            drop(adoption);
             while !proxy.is_draining() {
                 manager.adopt();
                 std::thread::sleep(TICK);
@@ -285,18 +289,40 @@ impl Sidecar {
         });
     }
 
-    fn stop(&self, events: &mpsc::Receiver<Event>) {
+    fn terms(&self) -> Option<String> {
+        handover::terms(&self.proxy, &self.presence.upstream)
+    }
+
+    fn stop(&self, successor: Option<Successor>, events: &mpsc::Receiver<Event>) {
         info!("stopping");
         let deadline = Instant::now() + self.config.serve.drain_timeout;
-        self.proxy.drain();
-        self.manager.suspend_all();
-        while !self.proxy.is_drained() {
-            if Instant::now() >= deadline || events.recv_timeout(DRAIN_POLL) == Ok(Event::Stop) {
-                return warn!(
-                    "closing {} connections that were still in use",
-                    self.proxy.traffic().open
-                );
+        let is_told_again = || events.try_iter().any(|event| matches!(event, Event::Stop));
+        self.proxy.stop_accepting();
+        match successor {
+            Some(successor) if successor.agrees_to(self.terms().as_deref()) => {
+                // First, since a job could not see the use of its keys by clients that have left.
+                self.manager.suspend_all();
+                let deadline = deadline.max(Instant::now() + LONGEST_PASSAGE);
+                successor
+                    .pass_clients(&self.proxy, || Instant::now() >= deadline || is_told_again());
             }
+            successor => {
+                if successor.is_some() {
+                    info!(
+                        "clients are drained and not passed on, since they use TLS, or the \
+                         successor has another listener, upstream or version"
+                    );
+                }
+                self.proxy.drain();
+                self.manager.suspend_all();
+                drop(successor);
+                while !self.proxy.is_drained() && Instant::now() < deadline && !is_told_again() {
+                    std::thread::sleep(DRAIN_POLL);
+                }
+            }
+        }
+        if !self.proxy.is_drained() {
+            warn!("closing {} connections that were still in use", self.proxy.traffic().open);
         }
     }
 }

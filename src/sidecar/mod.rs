@@ -3,5 +3,6 @@
 mod handover;
 mod lifecycle;
 mod logging;
+mod upgrade;
 
 pub use lifecycle::{Start, serve};

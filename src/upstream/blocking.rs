@@ -8,6 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_lite::future::block_on;
 use redis::{FromRedisValue, Parser, Value};
+use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 use socket2::{Domain, SockAddr, Socket, Type};
 
@@ -15,7 +16,7 @@ use super::{Connection, Endpoint, Fault, Info, Reply};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Just past the 5 s after which a server that is stuck in a script answers BUSY.
-const REPLY_TIMEOUT: Duration = Duration::from_secs(6);
+pub(super) const REPLY_TIMEOUT: Duration = Duration::from_secs(6);
 
 pub struct BlockingConnection {
     socket: Arc<Socket>,
@@ -39,20 +40,31 @@ struct Reader<'a> {
 }
 
 impl BlockingConnection {
-    pub(super) fn open(endpoint: &Endpoint, tls: Option<Arc<ClientConfig>>) -> io::Result<Self> {
-        let socket = Arc::new(connect(endpoint)?);
-        socket.set_read_timeout(Some(REPLY_TIMEOUT))?;
-        socket.set_write_timeout(Some(REPLY_TIMEOUT))?;
+    /// `socket` comes from `connect`.
+    pub(super) fn over(
+        socket: Socket,
+        tls: Option<(Arc<ClientConfig>, ServerName<'static>)>,
+    ) -> io::Result<Self> {
+        let socket = Arc::new(socket);
         let plain = SharedSocket(socket.clone());
-        let stream: Box<dyn Stream> = match (endpoint, tls) {
-            (Endpoint::Tcp { host, .. }, Some(config)) => {
-                let name = host.clone().try_into().map_err(io::Error::other)?;
+        let stream: Box<dyn Stream> = match tls {
+            Some((config, name)) => {
                 let session = ClientConnection::new(config, name).map_err(io::Error::other)?;
                 Box::new(StreamOwned::new(session, plain))
             }
-            _ => Box::new(plain),
+            None => Box::new(plain),
         };
         Ok(Self { socket, stream, parser: Parser::new() })
+    }
+
+    /// How long each read or write may take.
+    pub fn set_patience(&self, patience: Duration) -> Result<(), Fault> {
+        let set = self.socket.set_read_timeout(Some(patience));
+        set.and(self.socket.set_write_timeout(Some(patience))).map_err(|error| Fault::from(&error))
+    }
+
+    pub fn local_address(&self) -> io::Result<SockAddr> {
+        self.socket.local_addr()
     }
 
     pub fn closer(&self) -> Closer {
@@ -112,17 +124,18 @@ impl Closer {
     }
 }
 
-fn connect(endpoint: &Endpoint) -> io::Result<Socket> {
+pub(super) fn connect(endpoint: &Endpoint, patience: Duration) -> io::Result<Socket> {
+    let patience = patience.min(CONNECT_TIMEOUT);
     match endpoint {
         Endpoint::Unix(path) => {
             let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-            socket.connect_timeout(&SockAddr::unix(path)?, CONNECT_TIMEOUT)?;
+            socket.connect_timeout(&SockAddr::unix(path)?, patience)?;
             Ok(socket)
         }
         Endpoint::Tcp { host, port } => {
             let mut failure = io::Error::other("the host has no address");
             for address in (&host[..], *port).to_socket_addrs()? {
-                match TcpStream::connect_timeout(&address, CONNECT_TIMEOUT) {
+                match TcpStream::connect_timeout(&address, patience) {
                     Ok(stream) => return stream.set_nodelay(true).map(|()| stream.into()),
                     Err(error) => failure = error,
                 }

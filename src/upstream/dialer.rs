@@ -1,11 +1,19 @@
 //! Opens slacktide's own connections, and logs them in.
 
+use std::collections::HashMap;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use parking_lot::Mutex;
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
 use serde::{Deserialize, Serialize};
+use socket2::Socket;
 
+use super::blocking::{self, REPLY_TIMEOUT};
 use super::{Address, BlockingConnection, Dials, Endpoint, Fault, Secret, TlsFiles};
 use crate::keys::CommandLine;
 
@@ -36,6 +44,8 @@ pub struct Dialer {
     pub dials: Arc<Dials>,
     access: Access,
     tls: Option<Arc<rustls::ClientConfig>>,
+    /// The name and the IP address of each node that has both, with the one that worked last first.
+    addresses: Mutex<HashMap<Endpoint, [Endpoint; 2]>>,
 }
 
 /// A name that is no file's may be the password itself, given to the wrong flag.
@@ -54,7 +64,12 @@ impl Dialer {
             "TLS files are given, but the upstream URL is not rediss://"
         );
         let tls = || access.tls.client_config().map(Arc::new);
-        let dialer = Self { tls: uses_tls.then(tls).transpose()?, access, dials: Arc::default() };
+        let dialer = Self {
+            tls: uses_tls.then(tls).transpose()?,
+            access,
+            dials: Arc::default(),
+            addresses: Mutex::default(),
+        };
         dialer.password()?;
         Ok(dialer)
     }
@@ -63,9 +78,29 @@ impl Dialer {
         &self.access
     }
 
-    /// For connections that carry clients' bytes.
-    pub fn tls(&self) -> Option<Arc<rustls::ClientConfig>> {
-        self.tls.clone()
+    /// Where `server` is dialled.
+    pub fn address_of(&self, server: &Endpoint) -> Endpoint {
+        self.addresses.lock().get(server).map_or(server, |[first, _]| first).clone()
+    }
+
+    /// Gives whether this is news.
+    pub(super) fn add_alias(&self, server: &Endpoint, alias: &Endpoint) -> bool {
+        let mut addresses = self.addresses.lock();
+        let is_known = addresses.get(server).is_some_and(|both| both.contains(alias));
+        if is_known || server == alias {
+            return false;
+        }
+        addresses.insert(server.clone(), [server.clone(), alias.clone()]);
+        true
+    }
+
+    /// `None` where there is no TLS.
+    pub fn tls_for(
+        &self,
+        server: &Endpoint,
+    ) -> io::Result<Option<(Arc<ClientConfig>, ServerName<'static>)>> {
+        let (Some(tls), Endpoint::Tcp { host, .. }) = (&self.tls, server) else { return Ok(None) };
+        Ok(Some((tls.clone(), host.clone().try_into().map_err(io::Error::other)?)))
     }
 
     /// The file is read each time, so a password can be rotated under a running sidecar.
@@ -81,10 +116,28 @@ impl Dialer {
         }
     }
 
-    /// A connection that has not logged in, as any client's is at first.
-    pub fn anonymous(&self, endpoint: &Endpoint) -> Result<BlockingConnection, Fault> {
-        let _dial = self.dials.begin(endpoint);
-        BlockingConnection::open(endpoint, self.tls()).map_err(|error| Fault::from(&error))
+    fn dial(&self, server: &Endpoint, patience: Duration) -> io::Result<Socket> {
+        let _dial = self.dials.begin(server);
+        let both = self.addresses.lock().get(server).cloned();
+        let Some([first, second]) = both else { return blocking::connect(server, patience) };
+        blocking::connect(&first, patience).or_else(|_| {
+            let socket = blocking::connect(&second, patience)?;
+            self.addresses.lock().insert(server.clone(), [second, first]);
+            Ok(socket)
+        })
+    }
+
+    /// A connection that has not logged in, as any client's is at first. Each step on it may take
+    /// `patience`.
+    pub fn anonymous_within(
+        &self,
+        server: &Endpoint,
+        patience: Duration,
+    ) -> Result<BlockingConnection, Fault> {
+        let open = || BlockingConnection::over(self.dial(server, patience)?, self.tls_for(server)?);
+        let connection = open().map_err(|error| Fault::from(&error))?;
+        connection.set_patience(patience)?;
+        Ok(connection)
     }
 
     /// A connection that is logged in, on `db`, and named `slacktide-PURPOSE` in CLIENT LIST.
@@ -94,7 +147,17 @@ impl Dialer {
         db: u32,
         purpose: &str,
     ) -> Result<BlockingConnection, Fault> {
-        let mut connection = self.anonymous(endpoint)?;
+        self.connect_within(endpoint, db, purpose, REPLY_TIMEOUT)
+    }
+
+    pub(super) fn connect_within(
+        &self,
+        endpoint: &Endpoint,
+        db: u32,
+        purpose: &str,
+        patience: Duration,
+    ) -> Result<BlockingConnection, Fault> {
+        let mut connection = self.anonymous_within(endpoint, patience)?;
         self.log_in(&mut connection)?;
         match connection.call::<()>(&["CLIENT", "SETNAME", &format!("slacktide-{purpose}")]) {
             Ok(()) | Err(Fault::Forbidden(_) | Fault::UnknownCommand(_) | Fault::Other(_)) => {}

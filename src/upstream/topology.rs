@@ -16,11 +16,12 @@ pub struct Member {
     /// Where it also appears in replies: by IP address.
     pub alias: Endpoint,
     pub role: Role,
-    /// Rises whenever the node takes over slots.
+    /// Rises whenever the node takes over slots, or sentinels promote it.
     pub epoch: u64,
     pub slots: Slots,
     /// Slots on their way in or out. Only the node that was asked reports its own.
     pub moving: Slots,
+    /// The cluster doubts it, or it denies being the primary that the sentinels name.
     pub is_failing: bool,
 }
 
@@ -59,6 +60,11 @@ impl Topology {
 
     pub fn primaries(&self) -> impl Iterator<Item = &Member> {
         self.members.iter().filter(|member| member.role == Role::Primary)
+    }
+
+    /// The latest of the nodes that serve slots. `None` if no node does.
+    pub fn epoch(&self) -> Option<u64> {
+        self.primaries().filter(|it| !it.slots.is_empty()).map(|it| it.epoch).max()
     }
 
     fn parse(text: &str, asked: &Endpoint) -> Option<Self> {
