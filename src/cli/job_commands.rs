@@ -18,12 +18,12 @@ use super::log_stream::{LogStream, Sink};
 use super::summary::summary;
 use super::{output, paths};
 use crate::admin::{CallError, Client, Verb};
-use crate::config::{Config, Flags, PASSWORD_VARIABLE, UpstreamFlags};
+use crate::config::{Config, Flags, PASSWORD_COMMAND_VARIABLE, PASSWORD_VARIABLE, UpstreamFlags};
 use crate::control::Target;
 use crate::jobs::{
     JobError, JobId, Manager, Record, Report, Request, Runner, Spec, State, Stop, Store,
 };
-use crate::upstream::{Access, Address, TlsFiles};
+use crate::upstream::{Access, Address, TlsFiles, TlsOptions};
 
 pub(super) struct JobContext {
     flags: Flags,
@@ -220,12 +220,15 @@ impl JobContext {
     fn resume_in_background(&self, id: JobId, access: &Access) -> Outcome {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(["resume", &id.to_string(), "--upstream", &access.address.to_string()]);
-        let TlsFiles { ca, cert, key } = &access.tls;
-        let password_file =
-            &access.password_file.clone().filter(|_| access.address.password.is_none());
-        // As flags, so that no variable or config puts another server's files in their place.
+        let TlsOptions { files: TlsFiles { ca, cert, key }, server_name, pins, is_insecure } =
+            &access.tls;
+        let has_password = access.address.password.is_some();
+        let password_command = access.password_command.as_ref().filter(|_| !has_password);
+        let password_file = &access.password_file.clone().filter(|_| !has_password);
+        // As flags, so that no variable or config puts another server's options in their place.
         let files = [
             ("--password-file", password_file),
+            ("--sentinel-password-file", &access.sentinel_password_file),
             ("--tls-ca", ca),
             ("--tls-cert", cert),
             ("--tls-key", key),
@@ -235,6 +238,11 @@ impl JobContext {
                 command.arg(flag).arg(file);
             }
         }
+        command.args(server_name.iter().map(|name| format!("--tls-server-name={name}")));
+        command.args(pins.iter().map(|pin| format!("--tls-pin={pin}")));
+        command.args(is_insecure.then_some("--tls-insecure"));
+        command.env_remove(PASSWORD_COMMAND_VARIABLE);
+        command.envs(password_command.map(|line| (PASSWORD_COMMAND_VARIABLE, line.reveal())));
         command.arg("--state-dir").arg(&self.config.state_dir);
         command.envs(self.flags.place.config.iter().map(|file| ("SLACKTIDE_CONFIG", file)));
         command.envs(self.config.target.map(|target| ("SLACKTIDE_TARGET", target.to_string())));

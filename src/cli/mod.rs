@@ -42,7 +42,18 @@ fn parse_and_run() -> Outcome {
                 && given.value_source(flag) == Some(ValueSource::CommandLine)
         })
     };
-    let login = ["user", "password_file", "tls_ca", "tls_cert", "tls_key"];
+    let login = [
+        "user",
+        "password_file",
+        "password_command",
+        "sentinel_password_file",
+        "tls_ca",
+        "tls_cert",
+        "tls_key",
+        "tls_server_name",
+        "tls_pin",
+        "tls_insecure",
+    ];
     let typed = Typed {
         upstream: was_typed("upstream"),
         target: was_typed("target"),

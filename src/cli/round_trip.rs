@@ -20,7 +20,7 @@ use crate::keys::{CommandLine, Glob, Name, Selection};
 use crate::sample::SampleOptions;
 use crate::testing::seeded;
 use crate::units::{Percent, Size, Span};
-use crate::upstream::{Access, Address, Endpoint, TlsFiles};
+use crate::upstream::{Access, Address, Endpoint, TlsFiles, TlsOptions};
 
 /// What shells, clap, globs and the quoted spelling each give a meaning to.
 const AWKWARD: [&str; 36] = [
@@ -126,12 +126,16 @@ prop_compose! {
         url in select(&["h:1", "rediss://[::1]:2", "redis+sentinel://a,b:1/main", "unix:///s"][..]),
         (user, db, socket) in (maybe(text()), 0..3u32, path()),
         (password_file, ca, cert, key) in (maybe(path()), maybe(path()), maybe(path()), maybe(path())),
+        (sentinel_password_file, server_name) in (maybe(path()), maybe(text())),
+        (pins, is_insecure) in (vec(any::<[u8; 32]>(), 0..3), any::<bool>()),
     ) -> Access {
         let mut address = Address { user, db, ..url.parse().unwrap() };
         if let [Endpoint::Unix(path)] = &mut address.endpoints[..] {
             *path = socket;
         }
-        Access { address, password_file, tls: TlsFiles { ca, cert, key } }
+        let pins = pins.iter().map(|pin| hex::encode(pin).parse().unwrap()).collect();
+        let tls = TlsOptions { files: TlsFiles { ca, cert, key }, server_name, pins, is_insecure };
+        Access { password_file, sentinel_password_file, tls, ..address.into() }
     }
 }
 
@@ -158,9 +162,20 @@ fn parse(words: Vec<OsString>) -> (Spec, Access) {
     };
     let (spec, attach) = job.into_spec();
     let flags = attach.upstream;
-    let tls = TlsFiles { ca: flags.tls_ca, cert: flags.tls_cert, key: flags.tls_key };
-    let address = flags.upstream.unwrap().reveal().parse().unwrap();
-    (spec, Access { address, password_file: flags.password_file, tls })
+    let tls = TlsOptions {
+        files: TlsFiles { ca: flags.tls_ca, cert: flags.tls_cert, key: flags.tls_key },
+        server_name: flags.tls_server_name,
+        pins: flags.tls_pin,
+        is_insecure: flags.tls_insecure == Some(true),
+    };
+    let access = Access {
+        address: flags.upstream.unwrap().reveal().parse().unwrap(),
+        password_file: flags.password_file,
+        password_command: flags.password_command,
+        sentinel_password_file: flags.sentinel_password_file,
+        tls,
+    };
+    (spec, access)
 }
 
 /// The order of a selection's names has no meaning, and quoted ones come last.

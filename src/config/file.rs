@@ -12,7 +12,7 @@ use super::LogFormat;
 use crate::control::Target;
 use crate::keys::{Glob, printable};
 use crate::units::Span;
-use crate::upstream::{Address, Endpoint, Secret};
+use crate::upstream::{Address, Endpoint, Pin, Secret};
 
 const LARGEST: u64 = 1 << 20;
 
@@ -23,6 +23,11 @@ pub(super) struct File {
     pub user: Option<String>,
     pub password: Option<Secret>,
     pub password_file: Option<PathBuf>,
+    pub password_command: Option<Secret>,
+    pub sentinel_password_file: Option<PathBuf>,
+    pub tls_server_name: Option<String>,
+    pub tls_pin: Vec<Pin>,
+    pub tls_insecure: bool,
     pub tls_ca: Option<PathBuf>,
     pub tls_cert: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,

@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use crate::control::Target;
 use crate::units::Span;
-use crate::upstream::{Endpoint, Secret};
+use crate::upstream::{Endpoint, Pin, Secret};
 
 #[derive(Debug, Default, Clone)]
 pub struct Flags {
@@ -45,7 +45,13 @@ pub struct UpstreamFlags {
     /// A file that holds the password, if the URL has none. SLACKTIDE_PASSWORD also works
     #[arg(long, env = "SLACKTIDE_PASSWORD_FILE", value_name = "FILE")]
     pub password_file: Option<PathBuf>,
-    /// The CA that signed the server's certificate [default: the system's roots]
+    /// A shell command that prints the password, for tokens that last minutes
+    #[arg(long, env = "SLACKTIDE_PASSWORD_COMMAND", hide_env_values = true, value_name = "CMD")]
+    pub password_command: Option<Secret>,
+    /// A file that holds the sentinels' password [default: they get the server's login]
+    #[arg(long, env = "SLACKTIDE_SENTINEL_PASSWORD_FILE", value_name = "FILE")]
+    pub sentinel_password_file: Option<PathBuf>,
+    /// The CA that signed the server's certificate, or that certificate itself [default: the system's roots]
     #[arg(long, env = "SLACKTIDE_TLS_CA", value_name = "PEM")]
     pub tls_ca: Option<PathBuf>,
     /// A client certificate for the server
@@ -54,6 +60,16 @@ pub struct UpstreamFlags {
     /// The client certificate's key
     #[arg(long, env = "SLACKTIDE_TLS_KEY", value_name = "PEM")]
     pub tls_key: Option<PathBuf>,
+    /// The host that the server's certificate names [default: the URL's host, or the node's own]
+    #[arg(long, env = "SLACKTIDE_TLS_SERVER_NAME", value_name = "HOST")]
+    pub tls_server_name: Option<String>,
+    /// Accept only the certificate with this fingerprint, whoever signed it (repeatable)
+    #[arg(long, env = "SLACKTIDE_TLS_PIN", value_name = "SHA256", value_delimiter = ',')]
+    pub tls_pin: Vec<Pin>,
+    /// Accept any certificate. Whoever can intercept the connection then gets the password and the data
+    #[arg(long, env = "SLACKTIDE_TLS_INSECURE", value_name = "BOOL", value_parser = BoolishValueParser::new(),
+          num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub tls_insecure: Option<bool>,
 }
 
 #[derive(Debug, Default, Clone, clap::Args)]
@@ -65,7 +81,7 @@ pub struct ServeFlags {
     /// Where the API, the metrics and the live page are served [default: 127.0.0.1:6390]
     #[arg(long, env = "SLACKTIDE_ADMIN", value_name = "HOST:PORT")]
     pub admin: Option<Endpoint>,
-    /// Listen on a public address although the server needs no password
+    /// Listen where more people can connect than the server lets in, although it needs no password
     #[arg(long, env = "SLACKTIDE_ALLOW_PUBLIC", value_name = "BOOL", value_parser = BoolishValueParser::new(),
           num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub allow_public: Option<bool>,

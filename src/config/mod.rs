@@ -15,11 +15,12 @@ use crate::control::Target;
 use crate::jobs::Rules;
 use crate::policy::Policies;
 use crate::units::Span;
-use crate::upstream::{Access, Address, Endpoint, Secret, TlsFiles, Tuning};
+use crate::upstream::{Access, Address, Endpoint, Secret, TlsFiles, TlsOptions, Tuning};
 use file::File;
 
 const UPSTREAM_VARIABLE: &str = "SLACKTIDE_UPSTREAM";
 pub const PASSWORD_VARIABLE: &str = "SLACKTIDE_PASSWORD";
+pub const PASSWORD_COMMAND_VARIABLE: &str = "SLACKTIDE_PASSWORD_COMMAND";
 
 /// More relay threads than this would outrun any one server.
 const MOST_DEFAULT_THREADS: NonZeroUsize = NonZeroUsize::new(4).unwrap();
@@ -43,7 +44,9 @@ pub struct Login {
     user: Option<String>,
     password: Option<Secret>,
     password_file: Option<PathBuf>,
-    tls: TlsFiles,
+    password_command: Option<Secret>,
+    sentinel_password_file: Option<PathBuf>,
+    tls: TlsOptions,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -88,13 +91,24 @@ impl Config {
         let address = address.transpose()?.map(|address| with_known_password(address, &file));
         let variable =
             std::env::var(PASSWORD_VARIABLE).ok().filter(|password| !password.is_empty());
-        let password = match &upstream.password_file {
-            Some(_) => None,
-            None => variable.map(Secret::from).or(file.password),
-        };
+        let in_flags = (upstream.password_file.is_some(), upstream.password_command.is_some());
+        let in_file = (
+            file.password.is_some() || file.password_file.is_some(),
+            file.password_command.is_some(),
+        );
+        ensure!(
+            in_flags != (true, true) && in_file != (true, true),
+            "a password command cannot go with a password or a password file: leave one out"
+        );
+        let is_in_flags = in_flags != (false, false);
+        let password = variable.map(Secret::from).or(file.password).filter(|_| !is_in_flags);
+        let password_command =
+            upstream.password_command.or(file.password_command.filter(|_| !is_in_flags));
         let user = upstream.user.or(file.user);
-        let password_file = path(upstream.password_file, file.password_file)?;
-        let has_password = password.is_some() || password_file.is_some();
+        let password_file =
+            path(upstream.password_file, file.password_file.filter(|_| !is_in_flags))?;
+        let has_password =
+            password.is_some() || password_file.is_some() || password_command.is_some();
         ensure!(
             has_password || !user.as_ref().is_some_and(|user| user.contains(':')),
             "the user has a colon in it, and is not repeated here in case a password follows that. \
@@ -111,10 +125,20 @@ impl Config {
                 user,
                 password,
                 password_file,
-                tls: TlsFiles {
-                    ca: path(upstream.tls_ca, file.tls_ca)?,
-                    cert: path(upstream.tls_cert, file.tls_cert)?,
-                    key: path(upstream.tls_key, file.tls_key)?,
+                password_command,
+                sentinel_password_file: path(
+                    upstream.sentinel_password_file,
+                    file.sentinel_password_file,
+                )?,
+                tls: TlsOptions {
+                    files: TlsFiles {
+                        ca: path(upstream.tls_ca, file.tls_ca)?,
+                        cert: path(upstream.tls_cert, file.tls_cert)?,
+                        key: path(upstream.tls_key, file.tls_key)?,
+                    },
+                    server_name: upstream.tls_server_name.or(file.tls_server_name),
+                    pins: if upstream.tls_pin.is_empty() { file.tls_pin } else { upstream.tls_pin },
+                    is_insecure: upstream.tls_insecure.unwrap_or(file.tls_insecure),
                 },
             },
             target: upstream.target.or(file.target),
@@ -167,8 +191,7 @@ impl Config {
     }
 
     pub fn access(&self) -> Option<Access> {
-        let bare = |address| Access { address, password_file: None, tls: TlsFiles::default() };
-        self.upstream.clone().map(|address| self.login.complete(bare(address)))
+        self.upstream.clone().map(|address| self.login.complete(address.into()))
     }
 }
 
@@ -186,21 +209,26 @@ impl Login {
     /// Only what `stored` lacks, for a server that this login was not written for.
     pub fn fill_gaps(&self, stored: Access) -> Access {
         let completed = self.complete(stored.clone());
-        let tls =
-            if stored.tls == TlsFiles::default() { completed.tls } else { stored.tls.clone() };
-        if stored.password_file.is_some() {
-            Access { tls, ..stored }
-        } else {
-            Access { tls, ..completed }
+        let mut tls = stored.tls.clone();
+        if tls == TlsOptions::default() {
+            // That another server is not verified says nothing of this one.
+            tls.files = completed.tls.files.clone();
         }
+        let sentinel_password_file = stored.sentinel_password_file.clone();
+        let with_password = if stored.password_file.is_some() { stored } else { completed };
+        Access { tls, sentinel_password_file, ..with_password }
     }
 
-    /// Fills in what the URL leaves out, and replaces stored files with those that are given now.
+    /// Fills in what the URL leaves out, and replaces stored options with those that are given now.
     pub fn complete(&self, mut access: Access) -> Access {
         access.address.user = access.address.user.or(self.user.clone());
         access.address.password = access.address.password.or(self.password.clone());
-        access.password_file = self.password_file.clone().or(access.password_file);
-        if self.tls != TlsFiles::default() {
+        access.password_command.clone_from(&self.password_command);
+        let stored_file = access.password_file.filter(|_| self.password_command.is_none());
+        access.password_file = self.password_file.clone().or(stored_file);
+        access.sentinel_password_file =
+            self.sentinel_password_file.clone().or(access.sentinel_password_file);
+        if self.tls != TlsOptions::default() {
             access.tls = self.tls.clone();
         }
         access

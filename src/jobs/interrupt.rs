@@ -65,7 +65,7 @@ impl From<Fault> for Interrupt {
     fn from(fault: Fault) -> Self {
         let error = fault.to_string();
         match fault {
-            Fault::Lost(_) => Self::Retry(Hold::Unreachable { error }),
+            Fault::Lost(_) | Fault::NoToken(_) => Self::Retry(Hold::Unreachable { error }),
             Fault::Silent => Self::Retry(Hold::NoAnswer),
             Fault::Transient(_) | Fault::TooManyClients(_) | Fault::NoScript | Fault::Moved => {
                 Self::Retry(Hold::Refused { error })

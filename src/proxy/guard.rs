@@ -31,7 +31,7 @@ impl Exposure {
             (Endpoint::Unix(_), _) => None,
             _ if listener.is_public() => Some(Self::PublicListener),
             (_, Endpoint::Unix(path)) => (!is_open_to_all(path)).then_some(Self::PrivateSocket),
-            _ => access.tls.cert.is_some().then_some(Self::ClientCertificate),
+            _ => access.tls.files.cert.is_some().then_some(Self::ClientCertificate),
         }
     }
 

@@ -8,10 +8,10 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_lite::future::block_on;
 use redis::{FromRedisValue, Parser, Value};
-use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, ClientConnection, StreamOwned};
+use rustls::{ClientConnection, StreamOwned};
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use super::tls::Handshake;
 use super::{Connection, Endpoint, Fault, Info, Reply};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -22,6 +22,7 @@ pub struct BlockingConnection {
     socket: Arc<Socket>,
     stream: Box<dyn Stream>,
     parser: Parser,
+    pub(super) is_logged_in: bool,
 }
 
 /// Ends a connection from another thread, and so any wait for a reply on it.
@@ -41,10 +42,7 @@ struct Reader<'a> {
 
 impl BlockingConnection {
     /// `socket` comes from `connect`.
-    pub(super) fn over(
-        socket: Socket,
-        tls: Option<(Arc<ClientConfig>, ServerName<'static>)>,
-    ) -> io::Result<Self> {
+    pub(super) fn over(socket: Socket, tls: Option<Handshake>) -> io::Result<Self> {
         let socket = Arc::new(socket);
         let plain = SharedSocket(socket.clone());
         let stream: Box<dyn Stream> = match tls {
@@ -54,7 +52,7 @@ impl BlockingConnection {
             }
             None => Box::new(plain),
         };
-        Ok(Self { socket, stream, parser: Parser::new() })
+        Ok(Self { socket, stream, parser: Parser::new(), is_logged_in: false })
     }
 
     /// How long each read or write may take.
@@ -89,7 +87,13 @@ impl BlockingConnection {
     fn read_reply(&mut self) -> Result<Reply, Fault> {
         let mut reader = Reader { stream: &mut *self.stream, fault: None };
         match self.parser.parse_value(&mut reader) {
-            Ok(Value::ServerError(error)) => Ok(Err(Fault::from(&error))),
+            Ok(Value::ServerError(error)) => match Fault::from(&error) {
+                // A new connection logs in with a new token.
+                Fault::NeedsPassword if self.is_logged_in => {
+                    Err(Fault::Lost("the login has expired".into()))
+                }
+                fault => Ok(Err(fault)),
+            },
             Ok(value) => Ok(Ok(value)),
             Err(_) => Err(reader.fault.unwrap_or(Fault::Lost("its reply is not RESP".into()))),
         }

@@ -2,76 +2,48 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use parking_lot::Mutex;
-use rustls::ClientConfig;
-use rustls::pki_types::ServerName;
-use serde::{Deserialize, Serialize};
 use socket2::Socket;
 
 use super::blocking::{self, REPLY_TIMEOUT};
-use super::{Address, BlockingConnection, Dials, Endpoint, Fault, Secret, TlsFiles};
-use crate::keys::CommandLine;
-
-/// All that is needed to reach a deployment. It is stored without the password.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Access {
-    pub address: Address,
-    pub password_file: Option<PathBuf>,
-    pub tls: TlsFiles,
-}
-
-impl Access {
-    /// The flags that give it, less the password.
-    pub fn flags(&self) -> CommandLine {
-        let Self { address, password_file, tls: TlsFiles { ca, cert, key } } = self;
-        CommandLine::default()
-            .option("upstream", Some(address))
-            .path("password-file", password_file.as_deref())
-            .path("tls-ca", ca.as_deref())
-            .path("tls-cert", cert.as_deref())
-            .path("tls-key", key.as_deref())
-    }
-}
+use super::login::Login;
+use super::tls::{Handshake, TlsClient};
+use super::{Access, BlockingConnection, Dials, Endpoint, Fault, TlsOptions};
 
 /// Opens connections with one set of credentials.
 pub struct Dialer {
     /// The proxy counts its connections here too.
     pub dials: Arc<Dials>,
+    pub(super) login: Login,
     access: Access,
-    tls: Option<Arc<rustls::ClientConfig>>,
+    tls: Option<TlsClient>,
     /// The name and the IP address of each node that has both, with the one that worked last first.
     addresses: Mutex<HashMap<Endpoint, [Endpoint; 2]>>,
-}
-
-/// A name that is no file's may be the password itself, given to the wrong flag.
-fn unreadable(password_file: &Path) -> String {
-    match password_file.parent().filter(|_| !password_file.exists()) {
-        Some(folder) => format!("cannot find the password file in {}", folder.display()),
-        None => format!("cannot read the password file {}", password_file.display()),
-    }
+    /// Some server has answered, so the URL's scheme is right.
+    has_connected: AtomicBool,
 }
 
 impl Dialer {
     pub fn new(access: Access) -> anyhow::Result<Self> {
         let uses_tls = access.address.tls;
         ensure!(
-            uses_tls || access.tls == TlsFiles::default(),
-            "TLS files are given, but the upstream URL is not rediss://"
+            uses_tls || access.tls == TlsOptions::default(),
+            "TLS options are given, but the upstream URL is not rediss://"
         );
-        let tls = || access.tls.client_config().map(Arc::new);
-        let dialer = Self {
-            tls: uses_tls.then(tls).transpose()?,
+        let tls = uses_tls.then(|| TlsClient::new(&access.tls, &access.address.endpoints));
+        Ok(Self {
+            tls: tls.transpose()?,
+            login: Login::new(&access)?,
             access,
             dials: Arc::default(),
             addresses: Mutex::default(),
-        };
-        dialer.password()?;
-        Ok(dialer)
+            has_connected: AtomicBool::new(false),
+        })
     }
 
     pub fn access(&self) -> &Access {
@@ -95,25 +67,8 @@ impl Dialer {
     }
 
     /// `None` where there is no TLS.
-    pub fn tls_for(
-        &self,
-        server: &Endpoint,
-    ) -> io::Result<Option<(Arc<ClientConfig>, ServerName<'static>)>> {
-        let (Some(tls), Endpoint::Tcp { host, .. }) = (&self.tls, server) else { return Ok(None) };
-        Ok(Some((tls.clone(), host.clone().try_into().map_err(io::Error::other)?)))
-    }
-
-    /// The file is read each time, so a password can be rotated under a running sidecar.
-    pub fn password(&self) -> anyhow::Result<Option<Secret>> {
-        match (&self.access.address.password, &self.access.password_file) {
-            (None, Some(path)) => {
-                let text = std::fs::read_to_string(path).with_context(|| unreadable(path))?;
-                let line = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
-                ensure!(!line.is_empty(), "the password file {} is empty", path.display());
-                Ok(Some(line.to_owned().into()))
-            }
-            (password, _) => Ok(password.clone()),
-        }
+    pub fn tls_for(&self, server: &Endpoint) -> io::Result<Option<Handshake>> {
+        self.tls.as_ref().map(|tls| tls.handshake(server)).transpose()
     }
 
     fn dial(&self, server: &Endpoint, patience: Duration) -> io::Result<Socket> {
@@ -158,11 +113,8 @@ impl Dialer {
         patience: Duration,
     ) -> Result<BlockingConnection, Fault> {
         let mut connection = self.anonymous_within(endpoint, patience)?;
-        self.log_in(&mut connection)?;
-        match connection.call::<()>(&["CLIENT", "SETNAME", &format!("slacktide-{purpose}")]) {
-            Ok(()) | Err(Fault::Forbidden(_) | Fault::UnknownCommand(_) | Fault::Other(_)) => {}
-            Err(fault) => return Err(fault),
-        }
+        self.introduce(&mut connection, purpose).map_err(|fault| self.doubt_the_scheme(fault))?;
+        self.has_connected.store(true, Relaxed);
         if db != 0 {
             connection.call::<()>(&["SELECT", &db.to_string()]).map_err(|fault| match fault {
                 Fault::Forbidden(why) | Fault::UnknownCommand(why) | Fault::Other(why) => {
@@ -174,27 +126,25 @@ impl Dialer {
         Ok(connection)
     }
 
-    pub(super) fn log_in(&self, connection: &mut BlockingConnection) -> Result<(), Fault> {
-        let password = self.password().map_err(|error| Fault::Rejected(format!("{error:#}")))?;
-        let user = self.access.address.user.as_deref();
-        if user.is_none() && password.is_none() {
-            return Ok(());
+    fn introduce(&self, connection: &mut BlockingConnection, purpose: &str) -> Result<(), Fault> {
+        self.login.log_in(connection)?;
+        match connection.call::<()>(&["CLIENT", "SETNAME", &format!("slacktide-{purpose}")]) {
+            Err(Fault::Forbidden(_) | Fault::UnknownCommand(_) | Fault::Other(_)) => Ok(()),
+            outcome => outcome,
         }
-        let password = password.as_ref().map_or("", Secret::reveal);
-        let words: Vec<&str> = ["AUTH"].into_iter().chain(user).chain([password]).collect();
-        connection.call(&words).map_err(|fault| match fault {
-            Fault::Other(_) | Fault::Forbidden(_) | Fault::UnknownCommand(_)
-                if password.is_empty() =>
-            {
-                Fault::NeedsPassword
+    }
+
+    /// A port with TLS closes on plain text, and one without takes a handshake for half a command.
+    fn doubt_the_scheme(&self, fault: Fault) -> Fault {
+        match (&fault, self.tls.is_some()) {
+            _ if self.has_connected.load(Relaxed) => fault,
+            (Fault::Silent, true) => {
+                Fault::Lost(format!("{fault}; if this port has no TLS, write redis://"))
             }
-            Fault::Other(_) | Fault::Forbidden(_) | Fault::UnknownCommand(_) => {
-                Fault::Rejected(format!(
-                    "wrong password for user {}, or no such user (WRONGPASS)",
-                    user.unwrap_or("default")
-                ))
+            (Fault::Lost(why), false) => {
+                Fault::Lost(format!("{why}; if this port has TLS, write rediss://"))
             }
-            other => other,
-        })
+            _ => fault,
+        }
     }
 }

@@ -7,7 +7,7 @@ use redis::ServerError;
 use crate::keys::printable;
 
 /// Errors that pass without anyone's doing.
-const TRANSIENT: [&str; 8] = [
+const TRANSIENT: [&str; 10] = [
     "BUSY",
     "NOREPLICAS",
     "MISCONF",
@@ -16,6 +16,8 @@ const TRANSIENT: [&str; 8] = [
     "UNBLOCKED",
     "THROTTLED",
     "NOGOODSLAVE",
+    "ERR_IAM_EXHAUSTED",
+    "ERR_IAM_OTHER",
 ];
 /// Errors that pass too, but meanwhile the data may be replaced.
 const REPLACING: [&str; 4] = ["LOADING", "READONLY", "MASTERDOWN", "REDIRECT"];
@@ -29,9 +31,12 @@ pub enum Fault {
     #[error("the server did not answer in time")]
     Silent,
     #[error(
-        "the server needs a password: put it in the URL, SLACKTIDE_PASSWORD or --password-file"
+        "the server needs a password: put it in the URL or SLACKTIDE_PASSWORD, or give --password-file or --password-command"
     )]
     NeedsPassword,
+    /// `--password-command` has failed, and may work again.
+    #[error("{0}")]
+    NoToken(String),
     /// The password, certificate or db is wrong. Trying again cannot help.
     #[error("{0}")]
     Rejected(String),
@@ -114,6 +119,34 @@ impl Fault {
     }
 }
 
+impl Fault {
+    fn from_tls(error: &rustls::Error) -> Self {
+        use rustls::AlertDescription::{InternalError, ProtocolVersion, UnrecognisedName};
+        use rustls::Error::{
+            AlertReceived, InvalidCertificate, InvalidMessage, Other, PeerIncompatible,
+        };
+
+        let text = printable(&error.to_string());
+        Self::Rejected(match error {
+            // The verifier's own words.
+            Other(refusal) => printable(&refusal.to_string()),
+            InvalidCertificate(_) => format!("the server's certificate cannot be used ({text}): renew it with an RSA, P-256 or P-384 key"),
+            AlertReceived(ProtocolVersion) | PeerIncompatible(_) => {
+                format!("the server must offer TLS 1.2 or 1.3, with ECDHE and AES-GCM or ChaCha20 ({text})")
+            }
+            AlertReceived(UnrecognisedName) => {
+                "the server does not know the host that was asked for: give its own with --tls-server-name".into()
+            }
+            AlertReceived(alert) if *alert != InternalError => format!(
+                "the server refuses our client certificate, or needs one ({text}): give one from \
+                 its CA with --tls-cert and --tls-key"
+            ),
+            InvalidMessage(_) => return Self::Lost("the server's answer is not TLS: if this port has none, write redis://".into()),
+            _ => return Self::Lost(text),
+        })
+    }
+}
+
 impl From<&ServerError> for Fault {
     fn from(error: &ServerError) -> Self {
         Self::from_reply(error.code(), error.details().unwrap_or_default())
@@ -124,12 +157,7 @@ impl From<&io::Error> for Fault {
     fn from(error: &io::Error) -> Self {
         let text = printable(&error.to_string());
         match error.get_ref().and_then(|cause| cause.downcast_ref()) {
-            Some(rustls::Error::InvalidCertificate(_)) => {
-                Self::Rejected(format!("the server's certificate is not accepted: {text}"))
-            }
-            Some(rustls::Error::AlertReceived(_)) => Self::Rejected(format!(
-                "the server refuses our client certificate, or needs one: {text}"
-            )),
+            Some(tls) => Self::from_tls(tls),
             _ if matches!(error.kind(), io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock) => {
                 Self::Silent
             }

@@ -1,5 +1,6 @@
 //! The servers behind slacktide: how to reach them, what they are, and how they are doing.
 
+mod access;
 mod address;
 mod blocking;
 mod connection;
@@ -10,7 +11,9 @@ mod discovery;
 mod endpoint;
 mod fault;
 mod info;
+mod login;
 mod node;
+mod password;
 mod pressure;
 mod readings;
 mod reclaim;
@@ -20,13 +23,15 @@ mod sentinels;
 mod slots;
 mod tls;
 mod topology;
+mod verifier;
 mod watcher;
 
+pub use access::Access;
 pub use address::{Address, Secret};
 pub use blocking::{BlockingConnection, Closer};
 pub use connection::{Connection, EMPTY_SCAN, Reply, pack};
 pub use deployment::{Deployment, Tuning};
-pub use dialer::{Access, Dialer};
+pub use dialer::Dialer;
 pub use dials::Dials;
 pub use endpoint::Endpoint;
 pub use fault::Fault;
@@ -35,5 +40,6 @@ pub use node::{Booking, InUse, Node, Write};
 pub use readings::{Counters, Reading, Second};
 pub use replicas::ReplicaWatch;
 pub use slots::Slots;
-pub use tls::{TlsFiles, server_config};
+pub use tls::{TlsFiles, TlsOptions, server_config};
 pub use topology::{Member, Role, Topology};
+pub use verifier::Pin;

@@ -206,9 +206,9 @@ impl Node {
         Ok(())
     }
 
-    /// A server that asks the probe for a password is there for clients who have one.
+    /// A server that the probe has no password for is there for clients who have one.
     pub fn is_reachable(&self) -> bool {
-        matches!(*self.probe_error.lock(), None | Some(Fault::NeedsPassword))
+        matches!(*self.probe_error.lock(), None | Some(Fault::NeedsPassword | Fault::NoToken(_)))
     }
 
     pub fn reading(&self) -> Reading {

@@ -163,7 +163,7 @@ fn ask(scouts: &Scouts, sentinel: &Endpoint, service: &str) -> Result<View, Faul
     let connect = || scouts.dialer.anonymous_within(sentinel, REPLY_TIMEOUT);
     let ask = |connection: &mut BlockingConnection| match view(connection, service) {
         Err(Fault::NeedsPassword) => {
-            scouts.dialer.log_in(connection)?;
+            scouts.dialer.login.log_in_to_sentinel(sentinel, connection)?;
             view(connection, service)
         }
         answer => answer,

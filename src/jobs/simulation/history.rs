@@ -18,7 +18,7 @@ use crate::jobs::run::{Start, run};
 use crate::jobs::spec::Spec;
 use crate::jobs::state::{Folder, Record, Runner, cancel, recover};
 use crate::keys::Name;
-use crate::upstream::{Access, TlsFiles};
+use crate::upstream::{Access, Address};
 
 const LONGEST_HISTORY: Duration = Duration::from_secs(600);
 const STOP_PROMISE: Duration = Duration::from_secs(2);
@@ -58,8 +58,7 @@ impl<'a> History<'a> {
             |process: &Process| Folder { disk: process.host().disk, path: (&path).into() };
         let crash_at = self.world.lock().crash_at.take();
         intake::check(&mut spec, Runner::Sidecar).unwrap();
-        let address = "model:1".parse().unwrap();
-        let access = Access { address, password_file: None, tls: TlsFiles::default() };
+        let access = Access::from("model:1".parse::<Address>().unwrap());
         let origin =
             Origin { id, runner: Runner::Sidecar, access, target: Target::Auto, dry_run: None };
         let folder = folder_of(&Process::start(&self.world));
