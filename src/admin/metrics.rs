@@ -60,10 +60,14 @@ fn family(
 
 type OfServer = fn(&Node, &Reading) -> Option<f64>;
 
-const PER_SERVER: [((&str, &str), OfServer); 11] = [
+const PER_SERVER: [((&str, &str), OfServer); 13] = [
     (("server_up", "Whether the probe reaches the server"), |node, _| {
         Some(f64::from(node.is_reachable()))
     }),
+    (("server_loading", "Whether the server is loading its data"), |_, it| {
+        Some(f64::from(it.is_loading))
+    }),
+    (("server_replica", "Whether the server is a replica"), |_, it| Some(f64::from(it.is_replica))),
     (("client_p99_seconds", "Client p99 in the last second"), |_, it| {
         Some(it.client_p99_ms? / 1e3)
     }),

@@ -42,6 +42,8 @@ pub(super) fn overview(status: &Status) -> String {
 fn server_row(reading: &Reading) -> Vec<String> {
     let time = |milliseconds: Option<f64>| milliseconds.map_or("-".into(), latency);
     let hold = reading.hold.as_ref().map(|hold| format!("holding: {hold}"));
+    let loading = reading.is_loading.then(|| "loading its data".into());
+    let replica = reading.is_replica.then(|| "a replica, which takes no writes".into());
     vec![
         reading.server.to_string(),
         time(reading.client_p99_ms),
@@ -50,7 +52,7 @@ fn server_row(reading: &Reading) -> Vec<String> {
         latency(reading.target_ms),
         latency(reading.slice_ms),
         percent(Some(reading.used_share)),
-        reading.error.clone().or(hold).unwrap_or_else(|| "ok".into()),
+        reading.error.clone().or(loading).or(hold).or(replica).unwrap_or_else(|| "ok".into()),
     ]
 }
 

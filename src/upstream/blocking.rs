@@ -65,6 +65,14 @@ impl BlockingConnection {
         self.socket.local_addr()
     }
 
+    /// Whether the name in `endpoint` now leads elsewhere. A failed lookup says nothing.
+    pub(super) fn is_no_longer_at(&self, endpoint: &Endpoint) -> bool {
+        let Endpoint::Tcp { host, port } = endpoint else { return false };
+        let peer = self.socket.peer_addr().ok().and_then(|peer| peer.as_socket());
+        let found = (&host[..], *port).to_socket_addrs();
+        found.is_ok_and(|mut addresses| addresses.all(|address| Some(address) != peer))
+    }
+
     pub fn closer(&self) -> Closer {
         Closer(Arc::downgrade(&self.socket))
     }

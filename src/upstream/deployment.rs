@@ -62,7 +62,7 @@ impl Deployment {
     pub fn node(&self, endpoint: &Endpoint) -> Arc<Node> {
         let mut nodes = self.nodes.lock();
         let tuning = nodes.tuning;
-        let start = || Node::start(self.scouts.dialer.clone(), endpoint.clone(), tuning);
+        let start = || Node::start(self.scouts.clone(), endpoint.clone(), tuning);
         nodes.by_endpoint.entry(endpoint.clone()).or_insert_with(start).clone()
     }
 

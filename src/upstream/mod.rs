@@ -15,6 +15,7 @@ mod login;
 mod node;
 mod password;
 mod pressure;
+mod probe;
 mod readings;
 mod reclaim;
 mod replicas;

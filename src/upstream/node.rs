@@ -8,9 +8,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::pressure::Pressure;
+use super::probe::{Probe, Vitals};
 use super::readings::{Counters, Distribution, History};
 use super::reclaim::{Heap, Reclaim};
-use super::{Connection, Dialer, EMPTY_SCAN, Endpoint, Fault, Info, Reading, Second, Tuning};
+use super::scouts::Scouts;
+use super::{Connection, Endpoint, Fault, Info, Reading, Second, Tuning};
 use crate::control::{Hold, Law, Sensor, Throttle, Window};
 use crate::units::milliseconds;
 
@@ -34,6 +36,7 @@ pub struct Node {
     is_being_looked_at: AtomicBool,
     history: Mutex<History>,
     probe_error: Mutex<Option<Fault>>,
+    vitals: Mutex<Vitals>,
     users: AtomicUsize,
     threads: OnceLock<[Thread; 2]>,
 }
@@ -77,7 +80,7 @@ pub struct InUse(Arc<Node>);
 pub struct Excuse<'a>(&'a Node);
 
 impl Node {
-    pub(super) fn start(dialer: Arc<Dialer>, endpoint: Endpoint, tuning: Tuning) -> Arc<Self> {
+    pub(super) fn start(scouts: Arc<Scouts>, endpoint: Endpoint, tuning: Tuning) -> Arc<Self> {
         let (sensor, mut law) =
             (Arc::new(Sensor::default()), Law::new(tuning.target, Instant::now()));
         law.set_max_share(tuning.max_share);
@@ -92,13 +95,15 @@ impl Node {
             history: Mutex::default(),
             counters: Counters::default(),
             probe_error: Mutex::default(),
+            vitals: Mutex::default(),
             users: AtomicUsize::new(0),
             threads: OnceLock::new(),
         });
         let (governed, probed) = (Arc::downgrade(&node), Arc::downgrade(&node));
+        let probe = Probe::new(scouts, node.endpoint.clone());
         let threads = [
             thread::spawn(move || govern(&governed)),
-            thread::spawn(move || probe(&probed, &dialer)),
+            thread::spawn(move || keep_probing(&probed, probe)),
         ];
         node.threads.get_or_init(|| threads.map(|handle| handle.thread().clone()));
         node
@@ -214,7 +219,10 @@ impl Node {
     pub fn reading(&self) -> Reading {
         let baseline_p99 = self.law.lock().baseline_p99();
         let (allowance, last) = (self.throttle.allowance(), self.history.lock().last());
+        let Vitals { is_loading, is_replica, .. } = *self.vitals.lock();
         Reading {
+            is_loading,
+            is_replica,
             server: self.endpoint.clone(),
             error: self.probe_error.lock().as_ref().map(Fault::to_string),
             client_samples: last.client_samples,
@@ -299,27 +307,16 @@ fn govern(node: &Weak<Node>) {
 }
 
 /// Probes come at random times, as a client's requests do, so they cannot fall in step with slices.
-fn probe(node: &Weak<Node>, dialer: &Dialer) {
-    let mut connection = None;
-    let mut words: &[&str] = &["PING"];
+fn keep_probing(node: &Weak<Node>, mut probe: Probe) {
     while let Some(node) = node.upgrade() {
-        let mut attempt = || {
-            let mut open =
-                connection.take().map_or_else(|| dialer.connect(&node.endpoint, 0, "probe"), Ok)?;
-            let sent = Instant::now();
-            let outcome = open.call::<redis::Value>(words);
-            match outcome {
-                Err(Fault::Lost(_) | Fault::Silent | Fault::Rejected(_) | Fault::NeedsPassword) => {
-                    return outcome.map(drop);
-                }
-                Err(Fault::Forbidden(_) | Fault::UnknownCommand(_)) => words = &EMPTY_SCAN,
-                _ => {}
+        let outcome = probe.send();
+        if let Ok((latency, vitals)) = outcome {
+            node.sensor.record_probe(latency);
+            if let Some(vitals) = vitals {
+                *node.vitals.lock() = vitals;
             }
-            node.sensor.record_probe(sent.elapsed());
-            connection = Some(open);
-            Ok(())
-        };
-        let failure = attempt().err();
+        }
+        let failure = outcome.err();
         let gap = node.mean_probe_gap().mul_f64(2.0 * fastrand::f64());
         let pause = if failure.is_some() { RECONNECT_AFTER } else { gap };
         *node.probe_error.lock() = failure;

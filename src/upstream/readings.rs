@@ -20,6 +20,10 @@ pub struct Reading {
     pub server: Endpoint,
     /// Why the probe fails, if it does.
     pub error: Option<String>,
+    #[serde(default)]
+    pub is_loading: bool,
+    #[serde(default)]
+    pub is_replica: bool,
     pub client_samples: u64,
     pub client_p99_ms: Option<f64>,
     pub probe_p99_ms: Option<f64>,
