@@ -7,9 +7,6 @@ use redis::{FromRedisValue, Value};
 
 use super::{Fault, Info};
 
-/// Does next to nothing, and is within the least ACL, which has no PING.
-pub const EMPTY_SCAN: [&str; 6] = ["SCAN", "0", "MATCH", "", "COUNT", "1"];
-
 /// What the server said to one command.
 pub type Reply = Result<Value, Fault>;
 
