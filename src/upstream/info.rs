@@ -97,12 +97,14 @@ impl Info {
 
     /// The replicas in a primary's `INFO replication`.
     pub fn replicas(&self) -> impl Iterator<Item = ReplicaLink> {
-        self.numbered("slave").map(|(_, fields)| ReplicaLink {
+        let head = self.number("master_repl_offset").unwrap_or(0);
+        self.numbered("slave").map(move |(_, fields)| ReplicaLink {
             endpoint: Endpoint::tcp(
                 fields.text("ip").unwrap_or_default(),
                 fields.number("port").unwrap_or(0),
             ),
-            offset: fields.number("offset").unwrap_or(0),
+            // A lag that is not told holds nothing up.
+            offset: fields.number("offset").unwrap_or(head),
             // Kvrocks gives no state.
             is_online: fields.text("state").is_none_or(|state| state == "online"),
         })

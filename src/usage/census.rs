@@ -221,10 +221,13 @@ impl Asker {
         let entries = entries.ok_or_else(|| incomplete("CLIENT LIST"))?;
         let own_entry = entries.iter().find(|entry| entry.name.ends_with(&self.purpose));
         let own_host = own_entry.ok_or_else(|| forbidden("CLIENT SETNAME"))?.host().into();
+        if info.is_empty() {
+            return Err(forbidden("INFO"));
+        }
         let received = info.number("total_connections_received");
         let stats = Stats {
             run_id: info.text("run_id").map(Into::into),
-            role: info.text("role").ok_or_else(|| forbidden("INFO"))?.into(),
+            role: info.text("role").ok_or_else(|| incomplete("INFO replication"))?.into(),
             connections_received: received.ok_or_else(|| incomplete("INFO stats"))?,
             dials_settled: census.dials_settled,
             dials_begun,

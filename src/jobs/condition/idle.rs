@@ -28,7 +28,7 @@ const FORK_TIMES: [&str; 4] = [
 /// Why idle times could make a key that is in use look idle. Times are in seconds.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Distrust {
-    #[error("{0} does not give its eviction policy and its uptime in INFO")]
+    #[error("{0} does not give its role, its eviction policy and its uptime in INFO")]
     NoInfo(Endpoint),
     #[error("under the LFU policy of {0} the server keeps no idle times")]
     Lfu(Endpoint),
@@ -129,8 +129,10 @@ impl IdleJudge {
     pub fn primary(self, server: &Witness, link_ages: &[u64]) -> Result<IdleClock, Distrust> {
         let Witness { endpoint, info, history } = server;
         let clock = self.any_server(server)?;
-        if !info.is("role", "master") {
-            return Err(Distrust::NoPrimary(endpoint.clone()));
+        match info.text("role") {
+            Some("master") => {}
+            Some(_) => return Err(Distrust::NoPrimary(endpoint.clone())),
+            None => return Err(Distrust::NoInfo(endpoint.clone())),
         }
         let unchanged_for = history.same_replication_for(info);
         let to_wait = self.threshold.saturating_sub(unchanged_for);

@@ -10,12 +10,18 @@ use crate::upstream::{Connection, Endpoint};
 
 /// The primary's replicas that are in sync, as far as it knows.
 pub(super) fn candidates(primary: &ServerIdentity) -> Result<Vec<Endpoint>, Failure> {
-    if primary.info.text("role").is_none() {
+    if primary.info.is_empty() {
         let why = "--scan-on replica needs INFO, which the server forbids";
         return Err(Failure::Unsupported(why.into()));
     }
     let replicas = primary.replicas().into_iter();
     Ok(replicas.filter_map(|(endpoint, is_up)| is_up.then_some(endpoint)).collect())
+}
+
+fn untold(field: &str) -> Failure {
+    Failure::Unsupported(format!(
+        "--scan-on replica cannot tell whether a replica has every key, since INFO gives no {field}"
+    ))
 }
 
 pub(super) struct Follower {
@@ -42,7 +48,10 @@ impl Follower {
     ) -> Result<Option<(Self, String)>, Interrupt> {
         // At random, so that one broken replica cannot hold the job for ever.
         let Some(endpoint) = fastrand::choice(candidates(primary)?) else { return Ok(None) };
-        let head: u64 = primary.info.number("master_repl_offset").unwrap_or(u64::MAX);
+        let head: u64 = primary
+            .info
+            .number("master_repl_offset")
+            .ok_or_else(|| untold("master_repl_offset"))?;
         let mut follower = Self::connect(job, &endpoint).await?;
         loop {
             let Standing { process, offset } = follower.standing(primary).await?;
@@ -60,14 +69,17 @@ impl Follower {
         primary: &ServerIdentity,
     ) -> Result<Standing, Interrupt> {
         let info = ServerIdentity::ask(&mut *self.connection, None).await?.info;
-        match (info.text("run_id"), info.number("slave_repl_offset")) {
-            (Some(run_id), Some(offset)) if info.follows(&primary.info) => {
-                let full_syncs = primary.info.text("sync_full").unwrap_or_default();
-                Ok(Standing { process: format!("{run_id}/{full_syncs}"), offset })
-            }
-            _ => {
-                Err(Interrupt::Rescan(Hold::ReplicaSyncing { replica: self.endpoint.to_string() }))
-            }
+        let run_id = info.text("run_id").ok_or_else(|| untold("run_id"))?;
+        if info.is("role", "master")
+            || info.text("master_link_status").is_some() && !info.follows(&primary.info)
+        {
+            return Err(Interrupt::Rescan(Hold::ReplicaSyncing {
+                replica: self.endpoint.to_string(),
+            }));
         }
+        info.text("master_link_status").ok_or_else(|| untold("master_link_status"))?;
+        let offset = info.number("slave_repl_offset").ok_or_else(|| untold("slave_repl_offset"))?;
+        let full_syncs = primary.info.text("sync_full").unwrap_or_default();
+        Ok(Standing { process: format!("{run_id}/{full_syncs}"), offset })
     }
 }

@@ -98,7 +98,7 @@ async fn measure(job: &Job) -> Result<Extent, Interrupt> {
             continue;
         }
         let mut connection = job.connect(&primary.endpoint).await?;
-        let unknown = "a sample needs DBSIZE or INFO, and the server forbids both";
+        let unknown = "a sample needs DBSIZE or INFO to tell the number of keys, and neither does";
         let count = connection.key_count(job.plan.db).await?;
         let count = count.ok_or_else(|| Failure::Unsupported(unknown.into()))?;
         let info = connection.info(&["memory", "keyspace"]).await?;

@@ -18,8 +18,8 @@ use crate::jobs::round::{Item, Outcome, Round};
 use crate::upstream::{Fault, Reply, Slots};
 
 const TOO_OLD: &str = "this server cannot read the backup's values: they come from a newer server, or from another kind";
-const BLIND: &str = "the server does not say how near it is to maxmemory, so a restore could make \
-                     it evict other keys; allow INFO for this login, or pass --allow-eviction";
+const BLIND: &str = "INFO does not say how near the server is to maxmemory, so a restore could make \
+                     it evict other keys; if you know that it has room, pass --allow-eviction";
 /// With the wait that follows each, a full server is asked for its memory five times a second.
 const HOLDS_PER_READING: usize = 10;
 /// A server reads a value of this size in well under a millisecond.
