@@ -19,6 +19,7 @@ use super::view::View;
 use super::{Status, access, metrics, page};
 use crate::control::Target;
 use crate::jobs::{JobError, JobId, Manager, Report, Request, Spec, Stop};
+use crate::policy::Warnings;
 use crate::proxy::{ClientInfo, Proxy};
 use crate::upstream::{Endpoint, Tuning};
 
@@ -31,6 +32,7 @@ pub struct Api {
     address: Endpoint,
     pub(super) proxy: Arc<Proxy>,
     pub(super) manager: Arc<Manager>,
+    warnings: Warnings,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -62,8 +64,9 @@ impl Api {
         address: Endpoint,
         proxy: Arc<Proxy>,
         manager: Arc<Manager>,
+        warnings: Warnings,
     ) -> anyhow::Result<Arc<Self>> {
-        Ok(Arc::new(Self { token, page_key: random_token()?, address, proxy, manager }))
+        Ok(Arc::new(Self { token, page_key: random_token()?, address, proxy, manager, warnings }))
     }
 
     pub(super) fn is_on_loopback(&self) -> bool {
@@ -83,6 +86,7 @@ impl Api {
             target: deployment.tuning().target,
             servers: deployment.readings(),
             jobs: self.manager.running(),
+            warnings: self.warnings.lock().clone(),
         }
     }
 

@@ -21,4 +21,6 @@ pub struct Status {
     pub servers: Vec<Reading>,
     /// Those that are running.
     pub jobs: Vec<Report>,
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }

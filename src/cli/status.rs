@@ -36,6 +36,7 @@ pub(super) fn overview(status: &Status) -> String {
     } else {
         jobs(&status.jobs)
     });
+    lines.extend(status.warnings.iter().map(|warning| format!("Warning: {warning}.")));
     lines.join("\n")
 }
 

@@ -5,4 +5,4 @@ mod scheduler;
 mod timetable;
 
 pub use definition::{Policies, Policy};
-pub use scheduler::Scheduler;
+pub use scheduler::{Scheduler, Warnings};

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
@@ -17,7 +18,7 @@ use super::timetable::Entry;
 use super::{Policies, Policy};
 use crate::disk::files;
 use crate::jobs::{Manager, PolicyRun, Report, Request, State};
-use crate::upstream::{Fault, Member};
+use crate::upstream::{Info, Member};
 
 const VERSION: u32 = 1;
 const FILE: &str = "policies.json";
@@ -31,27 +32,35 @@ struct Timetable {
     policies: BTreeMap<String, Entry>,
 }
 
+/// What keeps policies from ever running, for `status`.
+pub type Warnings = Arc<Mutex<Vec<String>>>;
+
 pub struct Scheduler {
     state_dir: PathBuf,
     manager: Arc<Manager>,
     /// When each policy last could not start, and when the timetable last could not be used.
     failed: BTreeMap<String, Instant>,
     timetable_failed: Option<Instant>,
+    warnings: Warnings,
 }
 
 impl Scheduler {
-    pub fn new(state_dir: &Path, manager: Arc<Manager>) -> Self {
+    pub fn new(state_dir: &Path, manager: Arc<Manager>, warnings: Warnings) -> Self {
         Self {
             state_dir: state_dir.into(),
             manager,
             failed: BTreeMap::new(),
             timetable_failed: None,
+            warnings,
         }
     }
 
     /// To be called about once a second.
     pub fn tick(&mut self, policies: &Policies) {
         self.failed.retain(|_, at| at.elapsed() < AFTER_FAILURE);
+        if !policies.values().any(watches_memory) {
+            self.warnings.lock().clear();
+        }
         if !policies.is_empty()
             && self.timetable_failed.is_none_or(|at| at.elapsed() >= AFTER_FAILURE)
             && let Err(error) = self.try_tick(policies)
@@ -67,9 +76,7 @@ impl Scheduler {
         let stored = read(&path).with_context(|| {
             format!("cannot read {}; remove it to start afresh", path.display())
         })?;
-        let watches_memory = |policy: &Policy| matches!(policy.trigger, Trigger::MemoryOver(_));
-        let fullness =
-            policies.values().any(watches_memory).then(|| self.fullness().ok()).flatten().flatten();
+        let fullness = self.fullness(policies);
         let mut timetable = Timetable { version: VERSION, policies: BTreeMap::new() };
         for (name, policy) in policies {
             let now = SystemTime::now();
@@ -126,17 +133,38 @@ impl Scheduler {
         }
     }
 
-    /// Of the fullest primary. `None` where there is no `maxmemory`.
-    fn fullness(&self) -> Result<Option<f64>, Fault> {
+    /// Of the fullest primary, if some policy cares and some primary says.
+    fn fullness(&self, policies: &Policies) -> Option<f64> {
+        policies.values().find(|policy| watches_memory(policy))?;
         let deployment = self.manager.deployment();
-        let of_primary = |member: &Member| {
-            deployment
-                .ask(&member.endpoint, |connection| connection.info(&["memory"]))
-                .ok()?
-                .fullness()
+        let ask =
+            |member: &Member| deployment.ask(&member.endpoint, |it| it.info(&["memory"])).ok();
+        let infos: Vec<Info> = deployment.discover().ok()?.primaries().filter_map(ask).collect();
+        let fullness = infos.iter().filter_map(Info::fullness).reduce(f64::max);
+        let why = match infos.first()?.text("maxmemory") {
+            _ if fullness.is_some() => None,
+            Some("0") => Some("the server has no maxmemory"),
+            _ => Some("INFO does not tell the server's maxmemory"),
         };
-        Ok(deployment.discover()?.primaries().filter_map(of_primary).reduce(f64::max))
+        self.warn_of_blind_policies(policies, why);
+        fullness
     }
+
+    fn warn_of_blind_policies(&self, policies: &Policies, why: Option<&str>) {
+        let names = policies.iter().filter(|(_, policy)| watches_memory(policy));
+        let warning = |(name, _)| {
+            Some(format!("the policy {name} will never run: it has memory_over, and {}", why?))
+        };
+        let latest: Vec<String> = names.filter_map(warning).collect();
+        let earlier = std::mem::replace(&mut *self.warnings.lock(), latest.clone());
+        for new in latest.iter().filter(|warning| !earlier.contains(warning)) {
+            warn!("{new}");
+        }
+    }
+}
+
+fn watches_memory(policy: &Policy) -> bool {
+    matches!(policy.trigger, Trigger::MemoryOver(_))
 }
 
 fn read(path: &Path) -> Result<Timetable> {

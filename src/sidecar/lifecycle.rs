@@ -19,7 +19,7 @@ use crate::control::Target;
 use crate::disk::SystemDisk;
 use crate::jobs::{Manager, Process, Store, publish_protection};
 use crate::keys::Glob;
-use crate::policy::{Policies, Scheduler};
+use crate::policy::{Policies, Scheduler, Warnings};
 use crate::proxy::{Listeners, Proxy, ProxySettings};
 use crate::upstream::{Access, Deployment, Dialer, Endpoint, server_config};
 
@@ -75,7 +75,14 @@ pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Resu
     );
     let sidecar = Sidecar::start(flags, config, access, predecessor.as_ref(), &admin, &listeners)?;
     let sidecar = Arc::new(sidecar);
-    let api = Api::new(token, admin.clone(), sidecar.proxy.clone(), sidecar.manager.clone())?;
+    let warnings = Warnings::default();
+    let api = Api::new(
+        token,
+        admin.clone(),
+        sidecar.proxy.clone(),
+        sidecar.manager.clone(),
+        warnings.clone(),
+    )?;
     let close_admin = admin::serve(admin_socket.into(), api)?;
     listeners.close_unclaimed();
     sidecar.publish_protection(&sidecar.config.rules.protect);
@@ -93,7 +100,7 @@ pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Resu
     }
     sidecar.announce();
     sidecar.start_adopting(predecessor);
-    sidecar.start_scheduler();
+    sidecar.start_scheduler(warnings);
     let reloads = sidecar.start_reloader();
     info!(
         "listening on {}, admin on {admin}, upstream {}",
@@ -277,8 +284,8 @@ impl Sidecar {
     }
 
     /// On a thread of its own, since starting a job may wait for a server.
-    fn start_scheduler(&self) {
-        let mut scheduler = Scheduler::new(&self.config.state_dir, self.manager.clone());
+    fn start_scheduler(&self, warnings: Warnings) {
+        let mut scheduler = Scheduler::new(&self.config.state_dir, self.manager.clone(), warnings);
         let (proxy, policies) = (self.proxy.clone(), self.policies.clone());
         std::thread::spawn(move || {
             while !proxy.is_draining() {
