@@ -34,6 +34,8 @@ pub fn main() -> ExitCode {
 }
 
 fn parse_and_run() -> Outcome {
+    // A write past the file-size limit then fails, where it would have killed the process.
+    signal_hook::flag::register(signal_hook::consts::SIGXFSZ, std::sync::Arc::default())?;
     let matches = help::command().try_get_matches().map_err(wrong_usage)?;
     let arguments = Arguments::from_arg_matches(&matches).map_err(wrong_usage)?;
     let was_typed = |flag: &str| {

@@ -194,7 +194,7 @@ impl Home {
     /// The command under a shell's `ulimit` flags.
     pub fn limited(&self, limit: &str, text: &str) -> Command {
         let mut command = self.prepare(Command::new("bash"));
-        let script = format!("ulimit {limit}; trap '' XFSZ; exec \"$@\"");
+        let script = format!("ulimit {limit}; exec \"$@\"");
         command.args(["-c", &script, "-", env!("CARGO_BIN_EXE_slacktide")]).args(words(text));
         command
     }
