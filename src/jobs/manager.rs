@@ -30,6 +30,9 @@ use crate::usage::Watchlist;
 const MOST_RUNNING: usize = 32;
 /// For a job's own thread to get a CPU, beyond the time in which it stops.
 const STOP_MARGIN: Duration = Duration::from_secs(5);
+/// A job that was running at so many crashes may be their cause.
+const MOST_CRASHES: u32 = 2;
+const CRASHED_TWICE: &str = "the sidecar has died twice while this job ran, so the job is not taken up by itself; resume it to go on, or cancel it";
 const POLL: Duration = Duration::from_millis(20);
 
 /// The process that a manager runs in.
@@ -157,6 +160,7 @@ impl Manager {
         let made = intake::make(spec, origin, &claim.folder).and_then(|mut job| {
             job.record.report.policy = policy;
             job.record.report.state = state;
+            job.record.is_open = state == State::Running;
             job.record.save(&claim.folder).context("cannot save the job's state")?;
             Ok(job)
         });
@@ -232,11 +236,18 @@ impl Manager {
             return Ok(());
         }
         let claim = self.store.claim(id)?;
-        let record = self.store.record(id)?;
+        let mut record = self.store.record(id)?;
+        record.crashes += u32::from(record.is_open);
         match claim.folder.requested_stop() {
             _ if !is_orphan(&record) => {}
             // Its last process was asked to stop it, and could not save that.
             Some(stop) => log_state(&self.store.stop_claimed(&claim, stop)?),
+            None if record.crashes >= MOST_CRASHES => {
+                record.report.paused_because = Some(CRASHED_TWICE.into());
+                record.stop_as(State::Paused);
+                record.save(&claim.folder).context("cannot save the job")?;
+                log_state(&record.report);
+            }
             None => drop(self.take_up(record, claim, Resumer::Sidecar)?),
         }
         Ok(())
@@ -260,6 +271,10 @@ impl Manager {
             record.report.state = State::Running;
             record.report.error = None;
             record.report.paused_because = None;
+            record.is_open = true;
+            if resumer == Resumer::Operator {
+                record.crashes = 0;
+            }
         };
         state::recover(&mut record, &claim.folder, make_ours).map_err(anyhow::Error::from)?;
         self.start(record, claim, None, resumer)

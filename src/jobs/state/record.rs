@@ -54,6 +54,12 @@ pub struct Record {
     pub(in crate::jobs) ledger: Ledger,
     pub(super) journal: JournalMark,
     pub(super) log: LogMark,
+    /// A run has begun and has not been closed. Found so on disk, its process has crashed.
+    #[serde(default)]
+    pub(in crate::jobs) is_open: bool,
+    /// Since an operator last started it.
+    #[serde(default)]
+    pub(in crate::jobs) crashes: u32,
 }
 
 /// The checksum catches damage that is still valid JSON, such as one changed byte in a prefix.
@@ -93,6 +99,8 @@ impl Record {
             ledger: Ledger::default(),
             journal: JournalMark::default(),
             log: LogMark { length: Some(0), pending: String::new() },
+            is_open: false,
+            crashes: 0,
         }
     }
 
@@ -214,6 +222,7 @@ impl Record {
 
     /// The job stops here, for now or for good.
     pub(in crate::jobs) fn stop_as(&mut self, state: State) {
+        self.is_open = false;
         if state.has_ended() {
             self.ledger.write_off_all();
             self.past_servers = self.servers_seen();
