@@ -40,6 +40,8 @@ pub enum Hold {
     },
     /// The log is a pipe, and its reader has not taken the last lines.
     LogBehind,
+    /// The server has too few connections left under `maxclients`.
+    Connections,
     /// A command of ours is unanswered.
     NoAnswer,
     Unreachable {
@@ -57,7 +59,7 @@ pub enum Hold {
 
 impl Hold {
     /// As in JSON.
-    pub const REASONS: [&str; 15] = [
+    pub const REASONS: [&str; 16] = [
         "baseline",
         "watching",
         "backing_off",
@@ -69,6 +71,7 @@ impl Hold {
         "rehashing",
         "memory_full",
         "log_behind",
+        "connections",
         "no_answer",
         "unreachable",
         "topology",
@@ -124,6 +127,10 @@ impl fmt::Display for Hold {
                 units::bytes(*maxmemory)
             ),
             Self::LogBehind => write!(out, "the log is a pipe, and nothing is reading it"),
+            Self::Connections => write!(
+                out,
+                "the server has too few connections to spare; end another job, or raise maxclients"
+            ),
             Self::NoAnswer => write!(out, "the server is not answering (CLIENT PAUSE, or a stall)"),
             Self::Unreachable { error } => write!(out, "the server is unreachable: {error}"),
             Self::Topology { detail } => out.write_str(detail),

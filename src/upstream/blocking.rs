@@ -12,7 +12,7 @@ use rustls::{ClientConnection, StreamOwned};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::tls::Handshake;
-use super::{Connection, Endpoint, Fault, Info, Reply};
+use super::{Connection, Endpoint, Fault, Info, Reply, Seat};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Just past the 5 s after which a server that is stuck in a script answers BUSY.
@@ -23,6 +23,8 @@ pub struct BlockingConnection {
     stream: Box<dyn Stream>,
     parser: Parser,
     pub(super) is_logged_in: bool,
+    /// Counts it among the connections of jobs.
+    pub(super) seat: Option<Seat>,
 }
 
 /// Ends a connection from another thread, and so any wait for a reply on it.
@@ -52,7 +54,7 @@ impl BlockingConnection {
             }
             None => Box::new(plain),
         };
-        Ok(Self { socket, stream, parser: Parser::new(), is_logged_in: false })
+        Ok(Self { socket, stream, parser: Parser::new(), is_logged_in: false, seat: None })
     }
 
     /// How long each read or write may take.

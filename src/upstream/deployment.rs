@@ -9,13 +9,14 @@ use parking_lot::Mutex;
 use super::discovery::Discovery;
 use super::scouts::Scouts;
 use super::watcher::Watcher;
-use super::{BlockingConnection, Dialer, Endpoint, Fault, Node, Reading, Topology};
+use super::{BlockingConnection, Dialer, Endpoint, Fault, Node, Reading, Seat, Seats, Topology};
 use crate::control::Target;
 
 pub struct Deployment {
     scouts: Arc<Scouts>,
     nodes: Mutex<Nodes>,
     watcher: Watcher,
+    jobs: Seats,
 }
 
 struct Nodes {
@@ -41,6 +42,7 @@ impl Deployment {
             watcher: Watcher::start(Discovery::new(scouts.clone()), known),
             nodes: Mutex::new(Nodes { by_endpoint: BTreeMap::new(), tuning }),
             scouts,
+            jobs: Seats::default(),
         }
     }
 
@@ -68,6 +70,21 @@ impl Deployment {
 
     pub fn nodes(&self) -> Vec<Arc<Node>> {
         self.nodes.lock().by_endpoint.values().cloned().collect()
+    }
+
+    /// The right to run a job, if every primary has connections to spare for one more.
+    pub fn admit_job(&self) -> Option<Seat> {
+        let topology = self.last_known();
+        let primaries = topology.iter().flat_map(Topology::primaries);
+        let most = primaries.map(|member| self.node(&member.endpoint).most_jobs()).min();
+        self.jobs.take(most.unwrap_or(1))
+    }
+
+    pub fn connect_for_job(&self, server: &Endpoint, db: u32) -> Result<BlockingConnection, Fault> {
+        let mut connection = self.dialer().connect(server, db, "job")?;
+        let node = self.nodes.lock().by_endpoint.get(server).cloned();
+        connection.seat = node.and_then(|node| node.job_connections.take(usize::MAX));
+        Ok(connection)
     }
 
     pub fn readings(&self) -> Vec<Reading> {

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::pressure::Pressure;
 use super::probe::{Probe, Vitals};
+use super::quota::{Quota, Seat, Seats};
 use super::readings::{Counters, Distribution, History};
 use super::reclaim::{Heap, Reclaim};
 use super::scouts::Scouts;
@@ -37,6 +38,9 @@ pub struct Node {
     history: Mutex<History>,
     probe_error: Mutex<Option<Fault>>,
     vitals: Mutex<Vitals>,
+    quota: Mutex<Quota>,
+    pub(super) job_connections: Seats,
+    further_lanes: Seats,
     users: AtomicUsize,
     threads: OnceLock<[Thread; 2]>,
 }
@@ -96,6 +100,9 @@ impl Node {
             counters: Counters::default(),
             probe_error: Mutex::default(),
             vitals: Mutex::default(),
+            quota: Mutex::new(Quota::UNASKED),
+            job_connections: Seats::default(),
+            further_lanes: Seats::default(),
             users: AtomicUsize::new(0),
             threads: OnceLock::new(),
         });
@@ -139,6 +146,22 @@ impl Node {
         law.set_target(tuning.target);
         law.set_max_share(tuning.max_share);
         self.throttle.allow(law.allowance());
+    }
+
+    pub(super) fn most_jobs(&self) -> usize {
+        // A server that is down must not keep jobs from the others.
+        let is_down = matches!(*self.probe_error.lock(), Some(Fault::Lost(_) | Fault::Silent));
+        if is_down { usize::MAX } else { self.quota.lock().jobs }
+    }
+
+    /// The right to a lane beyond a job's first.
+    pub fn further_lane(&self) -> Option<Seat> {
+        self.further_lanes.take(self.quota.lock().lanes)
+    }
+
+    /// Whether other clients have grown so much that lanes should be given back.
+    pub fn has_too_many_lanes(&self) -> bool {
+        self.further_lanes.taken() > 2 * self.quota.lock().lanes + 1
     }
 
     pub fn excuse_stalls(&self) -> Excuse<'_> {
@@ -309,10 +332,13 @@ fn govern(node: &Weak<Node>) {
 /// Probes come at random times, as a client's requests do, so they cannot fall in step with slices.
 fn keep_probing(node: &Weak<Node>, mut probe: Probe) {
     while let Some(node) = node.upgrade() {
+        let ours_before = node.job_connections.taken();
         let outcome = probe.send();
         if let Ok((latency, vitals)) = outcome {
             node.sensor.record_probe(latency);
             if let Some(vitals) = vitals {
+                let ours = ours_before.min(node.job_connections.taken());
+                *node.quota.lock() = Quota::within(vitals.free_connections.map(|free| free + ours));
                 *node.vitals.lock() = vitals;
             }
         }

@@ -164,7 +164,7 @@ impl Guarding {
 
 fn key_table(list: &Watchlist, deployment: &Deployment) -> Result<Arc<KeyTable>, LookoutError> {
     let topology = deployment.discover().map_err(LookoutError::Connect)?;
-    let connection = deployment.dialer().connect(&topology.members[0].endpoint, 0, "job");
+    let connection = deployment.connect_for_job(&topology.members[0].endpoint, 0);
     let mut connection = connection.map_err(LookoutError::Connect)?;
     let commands = connection.call_if_allowed(&["COMMAND", "COUNT"]);
     let commands = commands.map_err(LookoutError::CommandTable)?.unwrap_or(0);

@@ -280,8 +280,15 @@ impl<'a> Shard<'a> {
             let waiting = if outcome.is_ok() { lanes.waiting.lock().len() } else { 0 };
             let missing = self.wanted_lanes(lanes).saturating_sub(tasks.running());
             for _ in 0..missing.min(waiting).min(most_at_once) {
+                let seat = self.budget.further_lane().filter(|_| tasks.running() > 0);
+                if seat.is_none() && tasks.running() > 0 {
+                    break;
+                }
                 let lanes = lanes.clone();
-                tasks.spawn((), async move { Lane::open(lanes).await?.run().await });
+                tasks.spawn((), async move {
+                    let _seat = seat;
+                    Lane::open(lanes).await?.run().await
+                });
             }
             self.pace.gauges.lanes.store(tasks.running(), Relaxed);
             if tasks.running() == 0 {
@@ -306,6 +313,9 @@ impl<'a> Shard<'a> {
         if !self.idle.is_like(&lanes.idle) {
             let detail = "the replicas or the settings of the server have changed".into();
             return Err(Interrupt::Retry(Hold::Topology { detail }));
+        }
+        if self.pace.gauges.lanes.load(Relaxed) > 1 && self.budget.has_too_many_lanes() {
+            return Err(Interrupt::Retry(Hold::Connections));
         }
         let db = self.sweep.plan.db;
         if was_late && let Some(buckets) = rehash::under_way(&mut *self.connection, db).await? {

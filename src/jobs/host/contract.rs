@@ -9,7 +9,9 @@ use async_trait::async_trait;
 
 use crate::control::Allowance;
 use crate::disk::Disk;
-use crate::upstream::{Booking, Connection, Counters, Endpoint, Fault, Reading, Topology, Write};
+use crate::upstream::{
+    Booking, Connection, Counters, Endpoint, Fault, Reading, Seat, Topology, Write,
+};
 
 pub type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 
@@ -42,6 +44,9 @@ pub trait Clock: Send + Sync {
 #[async_trait]
 pub trait Servers: Send + Sync {
     async fn discover(&self) -> Result<Topology, Fault>;
+
+    /// The right to a job's first few connections. `None` while the servers have none to spare.
+    fn admit(&self) -> Option<Seat>;
 
     async fn connect(&self, server: &Endpoint, db: u32) -> Result<Box<dyn Connection>, Fault>;
 
@@ -80,6 +85,12 @@ pub trait Budget: Send + Sync {
 
     /// Whether deletes that are sent now should be followed by MEMORY PURGE.
     fn purges_pages(&self) -> bool;
+
+    /// The right to a lane beyond a job's first.
+    fn further_lane(&self) -> Option<Seat>;
+
+    /// Whether the server's other clients need some of the lanes' connections.
+    fn has_too_many_lanes(&self) -> bool;
 
     /// While the result lives, lone stalls do not hold work.
     fn excuse_stalls(&self) -> Box<dyn Send + '_>;

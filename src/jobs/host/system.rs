@@ -12,8 +12,8 @@ use super::contract::{Budget, Clock, Host, PartSizes, Servers, Task, Turn};
 use crate::control::{self, Allowance};
 use crate::disk::SystemDisk;
 use crate::upstream::{
-    Booking, Closer, Connection, Counters, Deployment, Endpoint, Fault, InUse, Reading, Topology,
-    Write,
+    Booking, Closer, Connection, Counters, Deployment, Endpoint, Fault, InUse, Reading, Seat,
+    Topology, Write,
 };
 
 /// About one batch of keys, and many batches of a file, so that few batches go unfilled.
@@ -57,8 +57,12 @@ impl Servers for Upstream {
         self.deployment.discover()
     }
 
+    fn admit(&self) -> Option<Seat> {
+        self.deployment.admit_job()
+    }
+
     async fn connect(&self, server: &Endpoint, db: u32) -> Result<Box<dyn Connection>, Fault> {
-        let connection = self.deployment.dialer().connect(server, db, "job")?;
+        let connection = self.deployment.connect_for_job(server, db)?;
         let mut closers = self.closers.lock();
         closers.retain(Closer::is_open);
         closers.push(connection.closer());
@@ -116,6 +120,14 @@ impl Budget for NodeBudget {
 
     fn purges_pages(&self) -> bool {
         self.node.purges_pages()
+    }
+
+    fn further_lane(&self) -> Option<Seat> {
+        self.node.further_lane()
+    }
+
+    fn has_too_many_lanes(&self) -> bool {
+        self.node.has_too_many_lanes()
     }
 
     fn excuse_stalls(&self) -> Box<dyn Send + '_> {

@@ -19,6 +19,7 @@ use crate::jobs::report::Forecast;
 use crate::jobs::source::Input;
 use crate::keys::{KeySet, Matcher};
 use crate::units::bytes;
+use crate::upstream::Seat;
 
 const RETRY_AFTER: Duration = Duration::from_millis(200);
 
@@ -37,6 +38,7 @@ pub(super) async fn work(
     job.recorder.open(&job.plan)?;
     let input = open_input(&job, start.restored)?;
     let matcher = Arc::new(matcher(&job)?);
+    let _seat = await_admission(&job, &stage).await?;
     settle_list(&job, &stage).await?;
     live::begin(&job, start.proxied, &stage).await?;
     let begin_sweep = |plan: Arc<Plan>| {
@@ -85,6 +87,17 @@ pub(super) async fn work(
         _ => drop(inquiry::explain_no_match(&job, &matcher).await),
     }
     Ok(ending)
+}
+
+async fn await_admission(job: &Job, stage: &Stage) -> Result<Seat, Interrupt> {
+    loop {
+        let seat = job.host.servers.admit();
+        *stage.hold.lock() = seat.is_none().then_some(Hold::Connections);
+        match seat {
+            Some(seat) => return Ok(seat),
+            None => job.pace(Arc::default()).sleep(POLL).await?,
+        }
+    }
 }
 
 async fn settle_list(job: &Job, stage: &Stage) -> Result<(), Interrupt> {

@@ -17,7 +17,7 @@ use crate::control::Allowance;
 use crate::disk::{Disk, DiskFile, Opening};
 use crate::jobs::host::{Budget, Clock, Host, PartSizes, Servers, Task, Turn};
 use crate::upstream::{
-    Booking, Connection, Counters, Endpoint, Fault, Reading, Reply, Topology, Write,
+    Booking, Connection, Counters, Endpoint, Fault, Reading, Reply, Seat, Seats, Topology, Write,
 };
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(6);
@@ -102,6 +102,10 @@ impl Servers for Process {
             return Ok(Topology::single(primary));
         }
         Topology::of_cluster(&mut *self.connect(&primary, 0).await?, &primary).await
+    }
+
+    fn admit(&self) -> Option<Seat> {
+        Seats::default().take(1)
     }
 
     async fn connect(&self, server: &Endpoint, _: u32) -> Result<Box<dyn Connection>, Fault> {
@@ -233,6 +237,14 @@ impl Budget for Process {
 
     fn purges_pages(&self) -> bool {
         self.depth == 1
+    }
+
+    fn further_lane(&self) -> Option<Seat> {
+        Seats::default().take(1)
+    }
+
+    fn has_too_many_lanes(&self) -> bool {
+        false
     }
 
     fn excuse_stalls(&self) -> Box<dyn Send + '_> {
