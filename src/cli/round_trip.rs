@@ -16,7 +16,7 @@ use proptest::sample::select;
 use super::arguments::{Arguments, Command};
 use super::help;
 use crate::jobs::{Expiry, Limits, Restore, Spec, Task};
-use crate::keys::{CommandLine, Glob, Name, Selection};
+use crate::keys::{CommandLine, Glob, KeyType, Name, Selection};
 use crate::sample::SampleOptions;
 use crate::testing::seeded;
 use crate::units::{Percent, Size, Span};
@@ -59,6 +59,10 @@ fn choice<T: ValueEnum + std::fmt::Debug + 'static>() -> impl Strategy<Value = T
     select(T::value_variants())
 }
 
+fn key_type() -> impl Strategy<Value = KeyType> {
+    select(&["string", "zset", "ReJSON-RL", "MBbloom--"][..]).prop_map(|name| name.parse().unwrap())
+}
+
 fn span() -> impl Strategy<Value = Span> {
     let unit = select(&["ns", "us", "ms", "s", "m", "h"][..]);
     (1..100_000u32, unit).prop_map(|(number, unit)| format!("{number}{unit}").parse().unwrap())
@@ -77,7 +81,7 @@ prop_compose! {
     fn selection()(
         (prefix, patterns, exclude) in (vec(bytes().prop_map(Name), 0..3), globs(), globs()),
         (keys_from, column, list_format) in (maybe(path()), maybe(text()), maybe(choice())),
-        (key_type, idle_over, larger_than) in (maybe(choice()), maybe(span()), maybe(size())),
+        (key_type, idle_over, larger_than) in (maybe(key_type()), maybe(span()), maybe(size())),
         [all, no_ttl, trust_idle] in any::<[bool; 3]>(),
         db in maybe(0..3u32),
     ) -> Selection {

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use serde::{Deserialize, Serialize};
 
-use super::{CommandLine, Glob, ListFormat, Name, Piece};
+use super::{CommandLine, Glob, KeyType, ListFormat, Name, Piece};
 use crate::units::{Size, Span};
 
 /// The server's idle clock wraps after 2^24 seconds.
@@ -41,8 +41,8 @@ pub struct Selection {
     /// Leave out keys that match this glob (repeatable)
     #[arg(long, value_name = "GLOB", value_parser = glob_parser())]
     pub exclude: Vec<Glob>,
-    /// Only keys of this type
-    #[arg(long = "type", value_name = "TYPE", ignore_case = true)]
+    /// Only keys of this type: string, list, set, zset, hash, stream, or any other that TYPE gives
+    #[arg(long = "type", value_name = "TYPE")]
     #[serde(rename = "type")]
     pub key_type: Option<KeyType>,
     /// Only keys that have no TTL
@@ -96,31 +96,6 @@ fn name(argument: OsString) -> Name {
 
 fn glob_parser() -> impl TypedValueParser<Value = Glob> {
     OsStringValueParser::new().try_map(|argument| Glob::try_from(name(argument)))
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum KeyType {
-    String,
-    List,
-    Set,
-    Zset,
-    Hash,
-    Stream,
-}
-
-impl KeyType {
-    /// As TYPE gives it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::String => "string",
-            Self::List => "list",
-            Self::Set => "set",
-            Self::Zset => "zset",
-            Self::Hash => "hash",
-            Self::Stream => "stream",
-        }
-    }
 }
 
 impl Selection {
@@ -239,7 +214,7 @@ impl Selection {
             .option("list-format", list_format.map(ListFormat::name))
             .switch("all", *all)
             .names("exclude", exclude.iter().map(Glob::text))
-            .option("type", key_type.map(KeyType::name))
+            .option("type", *key_type)
             .switch("no-ttl", *no_ttl)
             .option("idle-over", *idle_over)
             .switch("trust-idle", *trust_idle)

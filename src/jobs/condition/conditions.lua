@@ -63,7 +63,7 @@ local function read(fact, detail, key)
   if fact == 'type' then
     local found = try('TYPE', key)
     if found.err then return found, 'TYPE' end
-    return found.ok ~= 'none' and (found.ok == detail and 1 or 0)
+    return found.ok ~= 'none' and ((found.ok == detail or string.lower(found.ok) == detail) and 1 or 0)
   elseif fact == 'idle' then
     return try('OBJECT', 'IDLETIME', key), 'OBJECT IDLETIME'
   elseif fact == 'memory' then

@@ -22,7 +22,8 @@ const MAYBE_LFU: &str = "its idle time may be what a switch away from an LFU pol
                          a recent use";
 const MANY_FIELDS: &str =
     "it may expire by the TTLs of its fields, and it has too many, or is only in a backup, to tell";
-const UNKNOWN_TYPE: &str = "its type cannot be told, since a newer server has dumped it";
+const UNKNOWN_TYPE: &str =
+    "its type cannot be told, since a module or a newer server has dumped it";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fact {
@@ -263,8 +264,8 @@ impl Conditions {
                 (Fact::IsType(wanted), Encoding::HashWithFieldTtls) => {
                     (wanted == KeyType::Hash).into()
                 }
-                (Fact::IsType(_), Encoding::Module) => 0,
-                (Fact::IsType(_), Encoding::Unknown) => {
+                (Fact::IsType(wanted), Encoding::Module) if wanted.is_classic() => 0,
+                (Fact::IsType(_), Encoding::Module | Encoding::Unknown) => {
                     return Outcome::Refused(UNKNOWN_TYPE.into());
                 }
                 (Fact::Fields, Encoding::HashWithFieldTtls) => FieldReading::CannotTell as i64,

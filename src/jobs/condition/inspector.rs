@@ -99,7 +99,7 @@ impl Inspector {
                 (Ok(Value::Int(number)), _) => Ok(number),
                 (Ok(Value::SimpleString(name)), _) if name == "none" => Err(Outcome::Missing),
                 (Ok(Value::SimpleString(name)), Fact::IsType(wanted)) => {
-                    Ok((name == wanted.name()).into())
+                    Ok(name.eq_ignore_ascii_case(wanted.name()).into())
                 }
                 _ => return Err(Fault::unexpected(command).into()),
             })

@@ -17,7 +17,7 @@ use crate::jobs::report::ShardReport;
 use crate::jobs::round::Round;
 use crate::jobs::source::{Input, Part, ScanSettings};
 use crate::jobs::state::{Pass, Passes, Record};
-use crate::keys::Matcher;
+use crate::keys::{KeyType, Matcher};
 use crate::sample::SampleReport;
 use crate::upstream::{Endpoint, Slots};
 
@@ -48,7 +48,8 @@ impl Sweep {
         // A sample must see the keys that do not match as well, to know their share.
         if sample.is_none() {
             scan.pattern = matcher.covering_pattern();
-            scan.key_type = plan.select.key_type;
+            // Some servers answer a type that they lack with an error. The conditions check any.
+            scan.key_type = plan.select.key_type.filter(KeyType::is_classic);
         }
         Self {
             job,

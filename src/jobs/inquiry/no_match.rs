@@ -39,6 +39,15 @@ pub async fn explain_no_match(job: &Job, matcher: &Matcher) -> Result<(), Interr
     job.recorder.record().report.likely_cause = cause;
 
     let Some(primary) = primaries.first_mut() else { return Ok(()) };
+    if let Some(wanted) = select.key_type.filter(|it| !it.is_classic()) {
+        let found = Vec::from_iter(primary.types(&stored[..stored.len().min(MOST_TRIED)]).await?);
+        if !found.iter().any(|name| name.eq_ignore_ascii_case(wanted.name())) && !found.is_empty() {
+            job.recorder.record().report.likely_cause = Some(format!(
+                "the server may have no type {wanted}; the keys that were looked at are of type {}",
+                found.join(", ")
+            ));
+        }
+    }
     let keyspace = primary.connection.unpaced.info(&["keyspace"]).await?;
     for (db, keys) in keys_in_other_dbs(&[keyspace], job.plan.db).into_iter().take(MOST_OTHER_DBS) {
         primary.select(db).await?;

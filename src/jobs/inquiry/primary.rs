@@ -1,5 +1,6 @@
 //! A paced connection to each primary, for a few names or a question about some.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use crate::jobs::job::Job;
 use crate::jobs::paced::{LARGEST_BATCH, Pace, PacedConnection, Slice};
 use crate::jobs::round::Round;
 use crate::jobs::source::{Fetcher, Part, ScanSettings};
-use crate::keys::Key;
+use crate::keys::{Key, printable};
 use crate::upstream::{Fault, Slots};
 
 /// A job that has done its work is not kept longer than this for the sake of a hint.
@@ -84,6 +85,18 @@ impl Primary {
             }
         }
         Ok(names)
+    }
+
+    /// The types that some of `keys` have here.
+    pub(super) async fn types(&mut self, keys: &[Key]) -> Result<BTreeSet<String>, Interrupt> {
+        let here: Vec<&Key> = keys.iter().filter(|key| self.holds(key)).collect();
+        let ask = |slice: &mut Slice, key: &&Key| slice.push([b"TYPE", &key[..]]);
+        let replies = self.connection.read_each(&here, &mut self.sizer, ask).await?;
+        let name = |reply| match reply {
+            Ok(Value::SimpleString(name)) if name != "none" => Some(printable(&name)),
+            _ => None,
+        };
+        Ok(replies.into_iter().filter_map(name).collect())
     }
 
     /// Those of `keys` that exist here. One that the login may not touch is as good as absent.

@@ -223,7 +223,7 @@ impl Scanner {
         let options = [
             ("MATCH", self.settings.pattern.as_deref()),
             ("COUNT", Some(count.as_bytes())),
-            ("TYPE", self.settings.key_type.map(|key_type| key_type.name().as_bytes())),
+            ("TYPE", self.settings.key_type.as_ref().map(|key_type| key_type.name().as_bytes())),
             ("PARTITION", partition.as_deref().map(str::as_bytes)),
         ];
         let options = options.iter().filter_map(|&(name, value)| Some([name.as_bytes(), value?]));
