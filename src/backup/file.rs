@@ -14,6 +14,8 @@ pub(super) struct BackupFile {
     pub header: Header,
     /// Nothing past this is read.
     pub length: u64,
+    /// A frame that would take more memory is an error.
+    pub largest_frame: u64,
 }
 
 impl BackupFile {
@@ -23,7 +25,7 @@ impl BackupFile {
             return Err(BackupError::Foreign);
         }
         let header = Header::decode(&file.read_range(0..FIRST_FRAME)?)?;
-        Ok(Self { file, header, length })
+        Ok(Self { file, header, length, largest_frame: u64::MAX })
     }
 
     /// `None` if no whole and sound frame starts at `offset`.
@@ -34,10 +36,25 @@ impl BackupFile {
         }
         match self.header.decode_head(&self.file.read_range(offset..body)?) {
             Some(head) if head.range(offset).end <= self.length => {
-                Ok(head.frame(offset, self.file.read_range(body..head.range(offset).end)?))
+                let end = head.range(offset).end;
+                self.check_size(end - body)?;
+                let frame = head.frame(offset, self.file.read_range(body..end)?);
+                self.check_size(frame.as_ref().map_or(0, Frame::plain_bytes))?;
+                Ok(frame)
             }
             _ => Ok(None),
         }
+    }
+
+    fn check_size(&self, bytes: u64) -> io::Result<()> {
+        if bytes <= self.largest_frame {
+            return Ok(());
+        }
+        Err(io::Error::other(format!(
+            "it has a value of {}, which is too large for a sidecar to hold beside its clients; run \
+             this job with --upstream",
+            crate::units::bytes(bytes)
+        )))
     }
 
     /// The first sound frame after `damaged` that `is_plausible`.

@@ -194,6 +194,13 @@ impl Frame {
         if self.kind.is_version_1() { &self.body } else { &self.body[SYNCED_BYTES..] }
     }
 
+    /// What its records take in memory.
+    pub(super) fn plain_bytes(&self) -> u64 {
+        let has_records = matches!(self.kind, Kind::Copies | Kind::Records);
+        let size = lz4_flex::block::uncompressed_size(self.content()).ok().filter(|_| has_records);
+        size.map_or(0, |(size, _)| size as u64)
+    }
+
     /// The frame's records, which borrow from `plain`. `None` if they cannot be read.
     pub(super) fn records<'a>(&self, plain: &'a mut Vec<u8>) -> Option<Vec<Record<'a>>> {
         if !matches!(self.kind, Kind::Copies | Kind::Records) {

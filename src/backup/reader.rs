@@ -50,7 +50,19 @@ type Digest = [u64; 2];
 impl Reader {
     /// Checks the whole file.
     pub fn open(disk: &dyn Disk, path: &Path, on_damage: OnDamage) -> Result<Self, BackupError> {
+        Self::open_up_to(disk, path, on_damage, u64::MAX)
+    }
+
+    /// Refuses a file with a value of much more than `largest_value` bytes.
+    pub fn open_up_to(
+        disk: &dyn Disk,
+        path: &Path,
+        on_damage: OnDamage,
+        largest_value: u64,
+    ) -> Result<Self, BackupError> {
         let mut file = BackupFile::open(disk.open(path, Opening::Read)?)?;
+        // A frame also has the key's name, and perhaps a few small keys.
+        file.largest_frame = largest_value.saturating_add(largest_value / 8);
         let survey = Survey::take(&mut file)?;
         if let Some(damage) = survey.damage.first().filter(|_| on_damage == OnDamage::Refuse) {
             return Err(BackupError::Damaged(damage.start));
@@ -138,6 +150,11 @@ impl Reader {
             }
         })?;
         Ok(entries)
+    }
+
+    /// The memory that `read` takes at `offset`, or 0 if that is under a megabyte.
+    pub fn size_at(&self, offset: u64) -> u64 {
+        self.survey.large_frames.get(&offset).copied().unwrap_or(0)
     }
 
     /// Cuts the file into at most `parts` stretches of whole frames.

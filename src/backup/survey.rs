@@ -13,6 +13,7 @@ const IN_DOUBT_AFTER_VERSION_1: usize = 32 * 4000;
 /// The file can be cut into parts at a frame about this often.
 const BYTES_PER_BOUNDARY: u64 = 1 << 10;
 const MOST_BOUNDARIES: u64 = 1024;
+const NOTED_SIZE: u64 = 1 << 20;
 
 #[derive(Debug, Default)]
 pub(super) struct Survey {
@@ -26,6 +27,8 @@ pub(super) struct Survey {
     pub records: u64,
     /// Offsets of frames, spread over the file.
     pub boundaries: Vec<u64>,
+    /// The sizes of the frames that hold more than `NOTED_SIZE`, by offset.
+    pub large_frames: BTreeMap<u64, u64>,
     /// Frames of copies that no outcome speaks for.
     unsettled: BTreeSet<u64>,
     /// Records that were not deleted, or not for certain.
@@ -87,6 +90,9 @@ impl Survey {
         self.is_closed = matches!(frame.kind, Kind::Closed | Kind::End);
         let records = frame.records(&mut Vec::new())?.len();
         self.records += records as u64;
+        if frame.plain_bytes() > NOTED_SIZE {
+            self.large_frames.insert(frame.range.start, frame.plain_bytes());
+        }
         match frame.kind {
             Kind::Copies => {
                 self.unsettled.insert(frame.range.start);

@@ -57,7 +57,7 @@ pub(super) fn make(mut spec: Spec, origin: Origin, folder: &Folder) -> Result<Ne
     let plan = Plan::new(&spec)?;
     let restored = match &plan.source {
         Source::Backup { file, on_damage } => {
-            Some(Arc::new(open_backup(file, *on_damage, origin.dry_run, folder)?))
+            Some(Arc::new(open_backup(file, *on_damage, &origin, folder)?))
         }
         _ => None,
     };
@@ -140,12 +140,12 @@ fn is_piped(list: &Path, folder: &Folder) -> bool {
 fn open_backup(
     file: &Path,
     on_damage: OnDamage,
-    dry_run: Option<&DryRun>,
+    origin: &Origin,
     folder: &Folder,
 ) -> anyhow::Result<Reader> {
-    let reader = Reader::open(&*folder.disk, file, on_damage)
+    let reader = Reader::open_up_to(&*folder.disk, file, on_damage, origin.runner.largest_value())
         .with_context(|| format!("cannot read the backup {}", file.display()))?;
-    if let Some(DryRun { record, claim }) = dry_run {
+    if let Some(DryRun { record, claim }) = origin.dry_run {
         ensure!(
             record.backup == Some(reader.header()) && record.backup_length == reader.length(),
             "the backup {} has changed since dry run {}: make a new one",

@@ -104,6 +104,7 @@ impl Job {
             gauges,
             is_stopping: self.is_stopping.clone(),
             max_share: self.plan.max_share,
+            large_values: self.host.large_values.clone(),
         }
     }
 

@@ -290,7 +290,7 @@ impl Manager {
     ) -> Result<Report, JobError> {
         let id = claim.id;
         let plan = Plan::new(&record.spec)?;
-        let host = system_host(self.deployment.clone());
+        let host = system_host(self.deployment.clone(), self.runner.largest_value());
         let job = Arc::new(Job::new(record, plan, claim.folder.clone(), host));
         let rules = self.rules.lock();
         impose(&rules, &job);

@@ -5,8 +5,8 @@
 //! | Module | Job |
 //! |---|---|
 //! | `spec`, `report`, `error`, `plan`, `request` | A request, what a job says of itself, the checked request, and its check |
-//! | `interrupt`, `round`, `rate` | Why work stops, what becomes of a key, and `--max-rate` |
-//! | `host`, `paced` | The clock, servers and disk that a job is given, and a connection that takes turns |
+//! | `interrupt`, `rate` | Why work stops, and `--max-rate` |
+//! | `host`, `paced`, `round` | What a job is given, a connection that takes turns, and what becomes of a key |
 //! | `condition` | What a key must be, beyond its name |
 //! | `operation` | Unlink, expire, restore, copy-then-unlink and sample |
 //! | `source` | Scans, key lists and backups |

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::host::{Budget, Clock};
+use super::host::{Budget, Clock, LARGE_VALUE, LargeValuePermit, LargeValues};
 use super::interrupt::Interrupt;
 use crate::control::{Hold, Sizer};
 use crate::upstream::{Booking, Connection, Fault, Reply, Write, pack};
@@ -75,6 +75,7 @@ pub(super) struct Pace {
     pub gauges: Arc<Gauges>,
     pub is_stopping: Arc<AtomicBool>,
     pub max_share: Option<f64>,
+    pub large_values: Arc<LargeValues>,
 }
 
 impl Pace {
@@ -113,6 +114,15 @@ impl Pace {
         self.sleep(due - now).await
     }
 
+    pub(super) async fn await_large_value(&self) -> Result<LargeValuePermit, Interrupt> {
+        loop {
+            match self.large_values.permit() {
+                Some(permit) => return Ok(permit),
+                None => self.sleep(LONGEST_SYNC_WAIT).await?,
+            }
+        }
+    }
+
     async fn await_share(&self) -> Result<(), Interrupt> {
         let due = *self.gauges.share_due.lock();
         match due {
@@ -140,6 +150,7 @@ pub struct Slice {
 impl Slice {
     pub(super) fn clear(&mut self) {
         self.packed.clear();
+        self.packed.shrink_to(LARGE_VALUE as usize);
         self.commands = 0;
     }
 

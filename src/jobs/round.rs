@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::host::LargeValuePermit;
 use super::report::EXAMPLES;
 use crate::backup::{Dump, Entry};
 use crate::keys::{Key, Name};
@@ -9,7 +10,7 @@ use crate::sample::Observation;
 use crate::upstream::Slots;
 
 /// A key on its way from a source to an operation.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone)]
 pub struct Item {
     pub key: Key,
     /// What a restore brings back, or what a purge has copied.
@@ -18,18 +19,27 @@ pub struct Item {
     pub is_in_doubt: bool,
     /// How often it has changed between its copy and its delete.
     pub stale_copies: u8,
+    /// Its size on the server, if it was too large for the batch in which it was to be copied.
+    pub size: Option<u32>,
+    pub permit: Option<LargeValuePermit>,
 }
 
 impl Item {
     /// The bytes that it adds to a batch.
     pub(super) fn bytes(&self) -> usize {
-        self.key.len() + self.dump.as_ref().map_or(0, |dump| dump.payload.len())
+        let value = self.dump.as_ref().map(|dump| dump.payload.len());
+        self.key.len() + value.unwrap_or(self.size.unwrap_or(0) as usize)
+    }
+
+    /// How far it has come. A batch has items of one stage, and later stages go first.
+    pub(super) fn stage(&self) -> u8 {
+        if self.dump.is_some() { 2 } else { self.size.is_some().into() }
     }
 }
 
 impl From<Key> for Item {
     fn from(key: Key) -> Self {
-        Self { key, dump: None, is_in_doubt: false, stale_copies: 0 }
+        Self { key, dump: None, is_in_doubt: false, stale_copies: 0, size: None, permit: None }
     }
 }
 

@@ -18,10 +18,15 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Just past the 5 s after which a server that is stuck in a script answers BUSY.
 pub(super) const REPLY_TIMEOUT: Duration = Duration::from_secs(6);
 
+/// The parser keeps a buffer as large as its largest reply.
+const LARGEST_KEPT_BUFFER: usize = 2 << 20;
+
 pub struct BlockingConnection {
     socket: Arc<Socket>,
     stream: Box<dyn Stream>,
     parser: Parser,
+    /// Since the latest `send`.
+    bytes_read: usize,
     pub(super) is_logged_in: bool,
     /// Counts it among the connections of jobs.
     pub(super) seat: Option<Seat>,
@@ -40,6 +45,7 @@ struct SharedSocket(Arc<Socket>);
 struct Reader<'a> {
     stream: &'a mut dyn Stream,
     fault: Option<Fault>,
+    bytes_read: &'a mut usize,
 }
 
 impl BlockingConnection {
@@ -54,7 +60,14 @@ impl BlockingConnection {
             }
             None => Box::new(plain),
         };
-        Ok(Self { socket, stream, parser: Parser::new(), is_logged_in: false, seat: None })
+        Ok(Self {
+            socket,
+            stream,
+            parser: Parser::new(),
+            bytes_read: 0,
+            is_logged_in: false,
+            seat: None,
+        })
     }
 
     /// How long each read or write may take.
@@ -95,7 +108,8 @@ impl BlockingConnection {
     }
 
     fn read_reply(&mut self) -> Result<Reply, Fault> {
-        let mut reader = Reader { stream: &mut *self.stream, fault: None };
+        let mut reader =
+            Reader { stream: &mut *self.stream, fault: None, bytes_read: &mut self.bytes_read };
         match self.parser.parse_value(&mut reader) {
             Ok(Value::ServerError(error)) => match Fault::from(&error) {
                 // A new connection logs in with a new token.
@@ -113,6 +127,10 @@ impl BlockingConnection {
 #[async_trait]
 impl Connection for BlockingConnection {
     async fn send(&mut self, packed: &[u8]) -> Result<(), Fault> {
+        // Every reply has been read by now, so the parser holds nothing.
+        if std::mem::take(&mut self.bytes_read) > LARGEST_KEPT_BUFFER {
+            self.parser = Parser::new();
+        }
         let sent = self.stream.write_all(packed).and_then(|()| self.stream.flush());
         sent.map_err(|error| Fault::from(&error))
     }
@@ -184,6 +202,7 @@ impl Write for SharedSocket {
 impl Read for Reader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let outcome = self.stream.read(buffer);
+        *self.bytes_read += outcome.as_ref().unwrap_or(&0);
         self.fault = match &outcome {
             Ok(0) => Some(Fault::Lost("the server closed the connection".into())),
             Ok(_) => None,

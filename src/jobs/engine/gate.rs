@@ -1,6 +1,7 @@
 //! The one place that every change passes. It applies `protect`, `--max-rate` and `--limit`, and
 //! has each batch recorded before it is sent and after it is answered.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -116,6 +117,7 @@ impl Gate {
             let rest = waiting.split_off(size);
             let again = self.pass_batch(waiting, protect.clone(), connection, round).await?;
             waiting = again;
+            waiting.sort_by_key(|item| Reverse(item.stage()));
             waiting.extend(rest);
         }
         Ok(())
@@ -126,7 +128,7 @@ impl Gate {
         let mut bytes = 0;
         let fits = |item: &&Item| {
             bytes += item.bytes();
-            bytes <= LARGEST_BATCH_BYTES
+            bytes <= LARGEST_BATCH_BYTES && item.stage() == waiting[0].stage()
         };
         waiting.iter().take(most).take_while(fits).count().max(1)
     }
@@ -222,6 +224,7 @@ impl Gate {
         };
         let written =
             connection.write(&self.slice, items.len(), &mut self.sizer, &is_allowed).await;
+        self.slice.clear();
         let mut replies = match written {
             Ok(replies) => replies,
             Err(Unanswered::MayHaveRun(fault)) => {

@@ -14,7 +14,7 @@ use super::screen::Screen;
 use super::sweep::Sweep;
 use crate::control::Hold;
 use crate::jobs::condition::{Conditions, Inspector};
-use crate::jobs::host::Budget;
+use crate::jobs::host::{Budget, LARGE_VALUE};
 use crate::jobs::interrupt::Interrupt;
 use crate::jobs::operation::{self, MetAgain, Site, Step, leave_untouched};
 use crate::jobs::paced::{Pace, PacedConnection};
@@ -28,7 +28,7 @@ use crate::upstream::{Endpoint, Slots};
 /// Where matches are rare, a batch goes unfilled after this long, to keep the checkpoint moving.
 const LONGEST_GATHERING: Duration = Duration::from_millis(100);
 /// Bounds memory where names or dumps are long.
-const MOST_GATHERED_BYTES: usize = 1 << 20;
+const MOST_GATHERED_BYTES: usize = LARGE_VALUE as usize;
 
 /// What the lanes of one pass have in common.
 pub(super) struct Lanes {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 
+use super::large_values::LargeValues;
 use crate::control::Allowance;
 use crate::disk::Disk;
 use crate::upstream::{
@@ -21,6 +22,7 @@ pub struct Host {
     pub servers: Arc<dyn Servers>,
     pub disk: Arc<dyn Disk>,
     pub part_sizes: PartSizes,
+    pub large_values: Arc<LargeValues>,
 }
 
 /// The least that is worth a part of its own.

@@ -4,11 +4,13 @@
 //! a seed decides. In the product each task has a thread, and its calls block.
 
 mod contract;
+mod large_values;
 mod system;
 mod tasks;
 
 pub use contract::{Budget, Clock, Host, PartSizes};
 #[cfg(test)]
 pub use contract::{Servers, Task, Turn};
+pub use large_values::{LARGE_VALUE, LARGEST_IN_A_SIDECAR, LargeValuePermit, LargeValues};
 pub(super) use system::system_host;
 pub use tasks::Tasks;

@@ -9,6 +9,7 @@ use futures_lite::future::block_on;
 use parking_lot::Mutex;
 
 use super::contract::{Budget, Clock, Host, PartSizes, Servers, Task, Turn};
+use super::large_values::LargeValues;
 use crate::control::{self, Allowance};
 use crate::disk::SystemDisk;
 use crate::upstream::{
@@ -19,12 +20,13 @@ use crate::upstream::{
 /// About one batch of keys, and many batches of a file, so that few batches go unfilled.
 const PART_SIZES: PartSizes = PartSizes { keys: 250, file_bytes: 256 << 10 };
 
-pub(in crate::jobs) fn system_host(deployment: Arc<Deployment>) -> Host {
+pub(in crate::jobs) fn system_host(deployment: Arc<Deployment>, largest_value: u64) -> Host {
     Host {
         clock: Arc::new(Threads),
         servers: Arc::new(Upstream { deployment, closers: Mutex::default() }),
         disk: Arc::new(SystemDisk),
         part_sizes: PART_SIZES,
+        large_values: LargeValues::up_to(largest_value),
     }
 }
 

@@ -1,5 +1,5 @@
 -- Copies the keys that are taken. After the letters come the expiry, memory and DUMP of each t, and
--- the expiry and value of each p.
+-- the expiry and value of each p, and the size of each g.
 --
 -- More letters: p taken as a plain string, g too large to copy, a left for another call.
 local largest_copy, longest_plain = tonumber(option.largest_copy), tonumber(option.longest_plain)
@@ -21,6 +21,27 @@ local function is_plain(key)
   return true
 end
 
+-- Without MEMORY, a guess keeps DUMP from a collection that would stall the server.
+local COUNTERS = {string = 'STRLEN', list = 'LLEN', set = 'SCARD', zset = 'ZCARD', hash = 'HLEN', stream = 'XLEN'}
+local BYTES_PER_ELEMENT = 64
+
+local function weigh(key)
+  if option.samples then return try('MEMORY', 'USAGE', key, 'SAMPLES', option.samples), 'MEMORY USAGE' end
+  local found = try('TYPE', key)
+  if found.err then return found, 'TYPE' end
+  local counter = COUNTERS[found.ok]
+  if not counter then return found.ok ~= 'none' and 0 end
+  local count = try(counter, key)
+  if type(count) == 'table' or found.ok == 'string' then return count, counter end
+  return count * BYTES_PER_ELEMENT
+end
+
+local function too_large(size)
+  filled = filled + 1
+  copies[filled] = size
+  return 'g'
+end
+
 local function copy(key, index)
   local at, _, problem = expiry(key)
   if problem then return nil, problem end
@@ -30,15 +51,16 @@ local function copy(key, index)
     plain_keys[plain_count], plain_places[plain_count] = key, filled
     return 'p'
   end
-  local size = try('MEMORY', 'USAGE', key, 'SAMPLES', option.samples)
+  local size, command = weigh(key)
   if not size then return 'm' end
-  if type(size) == 'table' then return nil, failure(size, 'MEMORY USAGE') end
-  if size > largest_copy then return 'g' end
-  bytes_left = bytes_left - size
+  if type(size) == 'table' then return nil, failure(size, command) end
+  if size > largest_copy then return too_large(size) end
   local dump = try('DUMP', key)
   if not dump then return 'm' end
   if type(dump) == 'table' then return nil, failure(dump, 'DUMP') end
-  copies[filled + 1], copies[filled + 2], copies[filled + 3] = at, size, dump
+  bytes_left = bytes_left - math.max(size, #dump)
+  if #dump > largest_copy + KEY_OVERHEAD then return too_large(#dump) end
+  copies[filled + 1], copies[filled + 2], copies[filled + 3] = at, option.samples and size or 0, dump
   filled = filled + 3
   if expects_plain == nil and KEYS[index + 1] and size <= longest_plain and string.byte(dump) == 0 then
     expects_plain = not try('MGET', key).err

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::time::Instant;
 
 use async_trait::async_trait;
-use redis::Value;
+use redis::{FromRedisValue, Value};
 
 use super::contract::{Answers, Change, Effect, Operation, Site, absent_key, leave_untouched};
 use super::script::{Extras, Script, no_values};
@@ -13,6 +13,7 @@ use super::unlink;
 use crate::backup::Dump;
 use crate::control::Sizer;
 use crate::jobs::condition::{Conditions, Inspector, exact_samples};
+use crate::jobs::host::LARGE_VALUE;
 use crate::jobs::interrupt::{Failure, Interrupt};
 use crate::jobs::paced::{PacedConnection, Slice};
 use crate::jobs::plan::Plan;
@@ -24,10 +25,18 @@ const EXPIRY: &str = include_str!("expiry.lua");
 const LARGEST_BATCH: usize = 1300;
 const MOST_COPIES: u8 = 3;
 const GIANT: &str = "it is too large to copy without a stall; --backup-max-size raises the limit";
+const TOO_LARGE_HERE: &str =
+    "it is too large for a sidecar to hold beside its clients; run this job with --upstream";
+const UNWEIGHED: &str = "the server has no MEMORY USAGE, so only the real run can tell which keys are too large to copy";
+/// Bounds the replies to one batch. On a cluster each key has a call of its own, which knows of no other.
+const BYTES_PER_BATCH: u64 = 4 << 20;
 const RESTLESS: &str = "it changes faster than it can be backed up";
 
 pub(super) struct CopyThenUnlink {
     largest_copy: u64,
+    /// Why a larger key is refused.
+    too_large: &'static str,
+    can_weigh: bool,
     /// The login may restore only some keys.
     has_key_patterns: bool,
     /// Takes the keys that are too large.
@@ -59,8 +68,13 @@ impl CopyThenUnlink {
         }
         let copy = [EXPIRY, include_str!("copy.lua")].concat();
         let compare = [EXPIRY, include_str!("compare.lua"), unlink::SCRIPT].concat();
+        let largest_here = connection.pace.large_values.largest;
+        let too_large = if largest_copy >= largest_here { TOO_LARGE_HERE } else { GIANT };
+        let largest_copy = largest_copy.min(largest_here);
         Ok(Self {
             largest_copy,
+            too_large,
+            can_weigh: can_weigh(connection).await?,
             has_key_patterns,
             giants: Inspector::new(Conditions::larger_than(largest_copy, plan)),
             copy: Script::new(&copy, site, site.conditions.clone()),
@@ -115,7 +129,7 @@ impl CopyThenUnlink {
         let sizes = self.giants.judge(items, connection).await?;
         for (outcome, size) in outcomes.iter_mut().zip(sizes) {
             *outcome = match size {
-                Outcome::Taken => Outcome::Refused(GIANT.into()),
+                Outcome::Taken => Outcome::Refused(self.too_large.into()),
                 Outcome::Unfit => Outcome::Taken,
                 other => other,
             };
@@ -128,28 +142,47 @@ impl CopyThenUnlink {
         items: &mut [Item],
         connection: &mut PacedConnection,
     ) -> Result<Vec<Outcome>, Interrupt> {
+        // A key that turns out larger comes again, in a batch that has room for it.
+        let known = items.iter().filter_map(|item| item.size).max();
+        let ceiling = known.map_or(LARGE_VALUE.min(BYTES_PER_BATCH / items.len() as u64), |size| {
+            2 * u64::from(size)
+        });
+        let ceiling = ceiling.min(self.largest_copy);
+        if ceiling > LARGE_VALUE {
+            items[0].permit = Some(connection.pace.await_large_value().await?);
+        }
+        let samples = self.can_weigh.then(|| exact_samples(self.largest_copy));
         let named = || {
-            vec![
-                ("largest_copy", self.largest_copy.to_string()),
-                ("samples", exact_samples(self.largest_copy).to_string()),
-                ("longest_plain", Dump::LONGEST_PLAIN.to_string()),
-            ]
+            let sizes = [("largest_copy", ceiling), ("longest_plain", Dump::LONGEST_PLAIN as u64)];
+            let all = sizes.into_iter().chain(samples.map(|samples| ("samples", samples)));
+            all.map(|(name, number)| (name, number.to_string())).collect()
         };
         self.slice.clear();
         self.copy.pack(items, named, no_values, &mut self.slice, connection.pace.clock.now());
         let replies = connection.read(&self.slice, items.len(), &mut self.sizer).await?;
         let mut left = 0;
-        let answers = self.copy.read(replies, |letter, index, extras| match letter {
-            b'g' => Some(Outcome::Refused(GIANT.into())),
-            b'a' => {
-                left += 1;
-                Some(Outcome::Again)
-            }
-            _ => {
-                items[index].dump = Some(read_dump(letter, extras)?.into());
-                Some(Outcome::Taken)
-            }
-        });
+        let answers =
+            self.copy.read(replies, |letter, index, extras| match letter {
+                b'g' => {
+                    let size = u64::from_redis_value(extras.next()?).ok()?;
+                    items[index].size = size.try_into().ok().filter(|_| size <= self.largest_copy);
+                    Some(items[index].size.map_or_else(
+                        || Outcome::Refused(self.too_large.into()),
+                        |_| Outcome::Again,
+                    ))
+                }
+                b'a' => {
+                    left += 1;
+                    Some(Outcome::Again)
+                }
+                _ => {
+                    items[index].dump = Some(read_dump(letter, extras)?.into());
+                    Some(Outcome::Taken)
+                }
+            });
+        if items[0].dump.is_none() {
+            items[0].permit = None;
+        }
         self.most_useful = match left {
             0 => self.most_useful.saturating_add(self.most_useful / 8 + 1),
             _ => items.len() - left + 1,
@@ -173,6 +206,14 @@ async fn check_restorable(connection: &mut PacedConnection) -> Result<bool, Inte
         Err(Fault::KeyForbidden(_)) => Ok(true),
         // The server says all else only of a command that it has, and that this login may use.
         _ => Ok(false),
+    }
+}
+
+async fn can_weigh(connection: &mut PacedConnection) -> Result<bool, Fault> {
+    match connection.unpaced.call::<Value>(&["MEMORY", "USAGE", &absent_key()]).await {
+        Err(Fault::Forbidden(_) | Fault::UnknownCommand(_) | Fault::Other(_)) => Ok(false),
+        Err(fault @ (Fault::Lost(_) | Fault::Silent)) => Err(fault),
+        _ => Ok(true),
     }
 }
 
@@ -209,10 +250,14 @@ impl Operation for CopyThenUnlink {
         &mut self,
         items: &[Item],
         connection: &mut PacedConnection,
-        _: &mut Round,
+        round: &mut Round,
     ) -> Result<Vec<Outcome>, Interrupt> {
         let mut outcomes = vec![Outcome::Taken; items.len()];
-        self.refuse_giants(items, &mut outcomes, connection).await?;
+        if self.can_weigh {
+            self.refuse_giants(items, &mut outcomes, connection).await?;
+        } else {
+            round.notes.push(UNWEIGHED.into());
+        }
         self.refuse_unrestorable(items, &mut outcomes, connection).await?;
         Ok(outcomes)
     }
@@ -236,10 +281,8 @@ impl Change for CopyThenUnlink {
         connection: &mut PacedConnection,
     ) -> Result<Vec<Outcome>, Interrupt> {
         // A key is not copied twice, since the first copy may have reset its idle time.
-        if items.iter().any(|item| item.dump.is_some()) {
-            let turn =
-                |item: &Item| if item.dump.is_some() { Outcome::Taken } else { Outcome::Again };
-            return Ok(items.iter().map(turn).collect());
+        if items[0].dump.is_some() {
+            return Ok(vec![Outcome::Taken; items.len()]);
         }
         let mut outcomes = self.copy(items, connection).await?;
         self.refuse_unrestorable(items, &mut outcomes, connection).await?;
@@ -256,6 +299,7 @@ impl Change for CopyThenUnlink {
             b'c' => {
                 let item = &mut items[index];
                 item.dump = None;
+                item.permit = None;
                 item.stale_copies += 1;
                 let may_try = item.stale_copies < MOST_COPIES;
                 Some(if may_try { Outcome::Again } else { Outcome::Refused(RESTLESS.into()) })

@@ -122,7 +122,10 @@ fn open_input(job: &Job, restored: Option<Arc<Reader>>) -> Result<Option<Input>,
         }
         Source::Backup { file, on_damage } => {
             let action = format!("read the backup {}", file.display());
-            let open = || Reader::open(disk, file, *on_damage).map(Arc::new);
+            let open = || {
+                Reader::open_up_to(disk, file, *on_damage, job.host.large_values.largest)
+                    .map(Arc::new)
+            };
             let reader = restored.map_or_else(open, Ok);
             let reader = reader.map_err(|error| Failure::disk(&action, error))?;
             let mut record = job.recorder.record();

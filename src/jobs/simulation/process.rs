@@ -15,7 +15,7 @@ use super::deployment::Node;
 use super::world::{SharedWorld, Socket, World};
 use crate::control::Allowance;
 use crate::disk::{Disk, DiskFile, Opening};
-use crate::jobs::host::{Budget, Clock, Host, PartSizes, Servers, Task, Turn};
+use crate::jobs::host::{Budget, Clock, Host, LargeValues, PartSizes, Servers, Task, Turn};
 use crate::upstream::{
     Booking, Connection, Counters, Endpoint, Fault, Reading, Reply, Seat, Seats, Topology, Write,
 };
@@ -56,6 +56,7 @@ impl Process {
             servers: process.clone(),
             disk: process,
             part_sizes: PartSizes { keys: 3, file_bytes: 150 },
+            large_values: LargeValues::up_to(u64::MAX),
         }
     }
 

@@ -8,9 +8,9 @@ use super::part::{MOST_PARTS, Offsets, Page, Part};
 use super::scan::{Overrun, ScanSettings, Scanner};
 use crate::backup::Reader;
 use crate::disk::DiskFile;
-use crate::jobs::host::PartSizes;
+use crate::jobs::host::{LARGE_VALUE, PartSizes};
 use crate::jobs::interrupt::{Failure, Interrupt};
-use crate::jobs::paced::PacedConnection;
+use crate::jobs::paced::{Pace, PacedConnection};
 use crate::jobs::round::{Item, Round};
 
 /// A file that a job takes its keys from.
@@ -87,7 +87,8 @@ impl Fetcher {
                 list.read(offsets, wanted).map_err(list::unreadable)?
             }
             Part::Backup(offsets) => {
-                read_backup(self.backup.as_ref().ok_or(Failure::Bug)?, offsets)?
+                read_backup(self.backup.as_ref().ok_or(Failure::Bug)?, offsets, &connection.pace)
+                    .await?
             }
             Part::Ended => return Ok(Vec::new()),
         };
@@ -101,11 +102,22 @@ impl Fetcher {
     }
 }
 
-fn read_backup(reader: &Reader, offsets: &mut Offsets) -> Result<Page, Failure> {
-    let mut entries = Vec::new();
-    if offsets.next < offsets.end {
-        let read = reader.read(&mut offsets.next);
-        entries = read.map_err(|error| Failure::disk("read the backup", error))?;
+async fn read_backup(
+    reader: &Reader,
+    offsets: &mut Offsets,
+    pace: &Pace,
+) -> Result<Page, Interrupt> {
+    if offsets.next >= offsets.end {
+        return Ok(Page::of(Vec::<Item>::new(), true));
     }
-    Ok(Page::of(entries, offsets.next >= offsets.end))
+    let is_large = reader.size_at(offsets.next) > LARGE_VALUE;
+    let permit = if is_large { Some(pace.await_large_value().await?) } else { None };
+    let entries = reader.read(&mut offsets.next);
+    let entries = entries.map_err(|error| Failure::disk("read the backup", error))?;
+    let mut page = Page::of(entries, offsets.next >= offsets.end);
+    // Such an item fills a batch, so its lane asks for no other permit while it has this one.
+    for item in page.items.iter_mut().filter(|item| item.bytes() as u64 > LARGE_VALUE) {
+        item.permit.clone_from(&permit);
+    }
+    Ok(page)
 }

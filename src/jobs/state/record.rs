@@ -15,6 +15,7 @@ use super::pass::{Pass, Passes};
 use super::version_1;
 use crate::backup::Header;
 use crate::control::Target;
+use crate::jobs::host::LARGEST_IN_A_SIDECAR;
 use crate::jobs::report::{Report, State};
 use crate::jobs::spec::{Spec, Task};
 use crate::keys::CommandLine;
@@ -29,6 +30,13 @@ pub enum Runner {
     Sidecar,
     /// The command's own process, as with `--upstream`.
     Command,
+}
+
+impl Runner {
+    /// The largest value that its jobs hold in memory.
+    pub(in crate::jobs) fn largest_value(self) -> u64 {
+        if self == Self::Sidecar { LARGEST_IN_A_SIDECAR } else { u64::MAX }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
