@@ -26,11 +26,13 @@ mod released;
 mod sample;
 mod sample_rows;
 mod selection;
+mod sentinel;
 mod soak;
 mod soak_servers;
 #[path = "../stand_ins/mod.rs"]
 mod stand_ins;
 mod stopping;
 mod support;
+mod tls;
 mod transparent;
 mod undo;
