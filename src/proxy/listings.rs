@@ -131,7 +131,8 @@ fn elements(frame: &mut Frame) -> &mut [Frame] {
 fn edit_fields(frame: &mut Frame, edit: impl FnOnce(&mut Vec<(Frame, Frame)>)) {
     match frame {
         Frame::Map { data, .. } => {
-            let mut fields = std::mem::take(data).into_iter().collect();
+            // The decoder fills a map from its end.
+            let mut fields = std::mem::take(data).into_iter().rev().collect();
             edit(&mut fields);
             data.extend(fields);
         }
