@@ -68,6 +68,8 @@ pub(super) struct Clients {
     accepted: AtomicU64,
     pub turned_away: AtomicU64,
     is_draining: AtomicBool,
+    /// The only server that may have clients. It is locked after `open`.
+    confined_to: Mutex<Option<Endpoint>>,
     /// Where clients go once a successor takes them.
     successor: OnceLock<mpsc::Sender<Detached>>,
     /// For each server, how it sees the connection that checks for its password.
@@ -132,6 +134,18 @@ impl Clients {
         detached
     }
 
+    /// Cuts the clients of other servers, also those that are just arriving. `switch` sends new ones
+    /// to `server`, in the same step.
+    pub(super) fn confine_to(&self, server: &Endpoint, switch: impl FnOnce()) {
+        let mut confined_to = self.confined_to.lock();
+        switch();
+        let is_news = confined_to.replace(server.clone()).as_ref() != Some(server);
+        drop(confined_to);
+        if is_news {
+            self.cut(|client| client.server != *server);
+        }
+    }
+
     pub(super) fn cut(&self, is_unwanted: impl Fn(&Client) -> bool) {
         for client in self.open.lock().values().filter(|client| is_unwanted(client)) {
             client.is_cut.store(true, Relaxed);
@@ -180,6 +194,7 @@ impl Seat {
         waker: Waker,
     ) -> Arc<Client> {
         let mut open = self.clients.open.lock();
+        let is_cut = self.clients.confined_to.lock().as_ref().is_some_and(|only| *only != server);
         let client = Arc::new(Client {
             number: self.number,
             peer,
@@ -191,7 +206,7 @@ impl Seat {
             logged_in_at: Mutex::default(),
             must_detach: AtomicBool::new(self.clients.successor.get().is_some()),
             must_drain: AtomicBool::new(self.clients.is_draining.load(SeqCst)),
-            is_cut: AtomicBool::new(false),
+            is_cut: AtomicBool::new(is_cut),
             waker,
             since,
         });

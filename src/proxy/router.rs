@@ -293,26 +293,21 @@ impl Proxy {
         }
     }
 
-    /// After a Sentinel failover, it may go on taking writes that will be lost.
-    fn leave_old_primary(&self, members: &[Endpoint]) {
-        if self.deployment.dialer().access().address.service.is_some() {
-            self.shared.clients.cut(|client| !members.contains(&client.server));
-        }
-    }
-
     fn follow(&self, topology: &Topology) {
         let members: Vec<Endpoint> =
             topology.members.iter().map(|member| member.endpoint.clone()).collect();
-        // Both before the new primary's password is checked, which may be slow, and after.
-        self.leave_old_primary(&members);
         let entry_way = self.entry_way(topology);
         let mut nodes: Vec<_> = topology.members.iter().filter(|_| topology.is_cluster).collect();
         nodes.sort_by_key(|member| &member.endpoint);
         let ways: Vec<Way> =
             nodes.iter().map(|member| self.way_to(&member.endpoint, true)).collect();
         let Some(doors) = &mut *self.doors.lock() else { return };
-        doors.entry.lead_to(entry_way);
-        self.leave_old_primary(&members);
+        let switch = || doors.entry.lead_to(entry_way);
+        // After a Sentinel failover, the old primary may go on taking writes that will be lost.
+        match self.deployment.dialer().access().address.service {
+            Some(_) => self.shared.clients.confine_to(&members[0], switch),
+            None => switch(),
+        }
         self.password_checks.lock().retain(&members, &self.shared.clients);
         doors.nodes.retain(|node, _| members.contains(node));
         self.listeners.retain(|label| {
