@@ -223,10 +223,19 @@ impl ServerCertVerifier for Verifier {
         der: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        if parse(der)?.version() == X509Version::V1 {
-            return self.verify_tls13_signature(message, der, signature);
+        let certificate = parse(der)?;
+        if certificate.version() != X509Version::V1 {
+            return verify_tls12_signature(message, der, signature, &self.algorithms);
         }
-        verify_tls12_signature(message, der, signature, &self.algorithms)
+        let key = &certificate.public_key().subject_public_key.data;
+        let of_scheme =
+            self.algorithms.mapping.iter().filter(|(scheme, _)| *scheme == signature.scheme);
+        let mut algorithms = of_scheme.flat_map(|(_, algorithms)| *algorithms);
+        if algorithms.any(|it| it.verify_signature(key, message, signature.signature()).is_ok()) {
+            Ok(HandshakeSignatureValid::assertion())
+        } else {
+            Err(CertificateError::BadSignature.into())
+        }
     }
 
     /// By the bare key, since rustls cannot read a certificate of version 1.
