@@ -53,10 +53,18 @@ impl FromStr for KeyType {
             name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
         let other =
             ArrayString::from(&name).ok().filter(|_| is_word && !matches!(&name[..], "" | "none"));
-        let classic = Self::CLASSIC.into_iter().find(|classic| classic.name() == name);
-        classic
-            .or(other.map(Self::Other))
-            .ok_or("expected one type as TYPE names it, such as hash or ReJSON-RL")
+        let distance = |classic: &Self| {
+            strsim::damerau_levenshtein(classic.name(), name.trim_end_matches("es"))
+        };
+        match Self::CLASSIC.into_iter().find(|classic| classic.name() == name) {
+            Some(classic) => Ok(classic),
+            None if Self::CLASSIC.iter().any(|classic| distance(classic) <= 1) => {
+                Err("it looks like a slip for one of string, list, set, zset, hash and stream")
+            }
+            None => other
+                .map(Self::Other)
+                .ok_or("expected one type as TYPE names it, such as hash or ReJSON-RL"),
+        }
     }
 }
 

@@ -74,7 +74,7 @@ fn slips_are_usage_errors() {
         ("--match '[!l]*'", "no negation"),
         ("--match 'dead:[1'", "never closed"),
         ("--all --prefix dead:", "cannot go with"),
-        ("--all --type strung", "possible values"),
+        ("--all --type strung", "looks like a slip"),
         ("--all --idle-over 30", "unit"),
         ("--all --limit 0", "--limit"),
         ("--all --max-share 50", "percentage"),
