@@ -12,7 +12,7 @@ use tracing::{info, warn};
 
 use super::handover::{self, Predecessor, Successor};
 use super::logging::Logging;
-use super::upgrade;
+use super::{allocator, upgrade};
 use crate::admin::{self, Api, Presence};
 use crate::config::{Config, Flags};
 use crate::control::Target;
@@ -56,6 +56,7 @@ struct Sidecar {
 
 pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Result<()> {
     let _logging = Logging::start(config.serve.log_format);
+    allocator::return_large_blocks();
     let limit = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit }).ok();
     let (notify, events) = mpsc::channel();

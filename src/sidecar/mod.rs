@@ -1,5 +1,6 @@
 //! `slacktide serve`: puts the proxy, the jobs and the admin port together, and ends them in order.
 
+mod allocator;
 mod handover;
 mod lifecycle;
 mod logging;
