@@ -210,7 +210,11 @@ async fn check_restorable(connection: &mut PacedConnection) -> Result<bool, Inte
 }
 
 async fn can_weigh(connection: &mut PacedConnection) -> Result<bool, Fault> {
-    match connection.unpaced.call::<Value>(&["MEMORY", "USAGE", &absent_key()]).await {
+    match connection
+        .unpaced
+        .call::<Value>(&["MEMORY", "USAGE", &absent_key(), "SAMPLES", "1"])
+        .await
+    {
         Err(Fault::Forbidden(_) | Fault::UnknownCommand(_) | Fault::Other(_)) => Ok(false),
         Err(fault @ (Fault::Lost(_) | Fault::Silent)) => Err(fault),
         _ => Ok(true),
