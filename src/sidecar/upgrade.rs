@@ -9,6 +9,9 @@ const TAKEOVER: &str = "--takeover";
 
 /// Runs this process's own command line again, and so the program that is now at its path.
 pub(super) fn start_successor() {
+    if std::process::id() == 1 {
+        return warn!("SIGUSR2 is ignored, because a container would end with its first process");
+    }
     let mut words = std::env::args_os().filter(|word| word != TAKEOVER);
     let mut command = Command::new(words.next().unwrap_or_default());
     command.args(words).arg(TAKEOVER);
