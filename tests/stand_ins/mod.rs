@@ -1,5 +1,5 @@
-//! What cannot be had on one machine: a long round trip, a reply that no server gives, and services
-//! that shard behind one address.
+//! What cannot be had on one machine: a long round trip, a reply that no server gives, and managed
+//! services.
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -73,6 +73,72 @@ pub fn canned(server: String, request: &'static str, reply: String) -> io::Resul
     })
 }
 
+/// A client's own connection to the server behind a stand-in.
+pub struct Behind {
+    stream: TcpStream,
+}
+
+impl Behind {
+    /// Gives the server's reply as bytes.
+    pub fn ask(&mut self, words: &[Vec<u8>]) -> io::Result<Vec<u8>> {
+        let mut packed = Vec::new();
+        pack(&mut packed, words.iter().map(Vec::as_slice));
+        self.stream.write_all(&packed)?;
+        Ok(read_replies(&mut self.stream, 1)?.remove(0))
+    }
+
+    /// As `ask`, for a reply that is text, less the lines that start with one of `hidden`.
+    pub fn ask_without(&mut self, words: &[Vec<u8>], hidden: &[&str]) -> io::Result<Vec<u8>> {
+        let reply = self.ask(words)?;
+        let Ok(Value::BulkString(text)) = redis::parse_redis_value(&reply) else {
+            return Ok(reply);
+        };
+        let is_shown = |line: &&str| !hidden.iter().any(|start| line.starts_with(start));
+        Ok(bulk(
+            &String::from_utf8_lossy(&text)
+                .split_inclusive('\n')
+                .filter(is_shown)
+                .collect::<String>(),
+        ))
+    }
+}
+
+/// Has `answer` reply to each request. `server` names the server for each new connection.
+pub fn answering(
+    server: impl Fn() -> String + Send + Sync + 'static,
+    answer: impl Fn(&[Vec<u8>], &mut Behind) -> io::Result<Vec<u8>> + Send + Sync + 'static,
+) -> io::Result<String> {
+    listen(move |client| {
+        let mut behind = Behind { stream: TcpStream::connect(server())? };
+        behind.stream.set_nodelay(true)?;
+        let (mut parser, mut requests) = (redis::Parser::new(), &client);
+        while let Ok(Ok(words)) =
+            parser.parse_value(&mut requests).map(redis::from_redis_value::<Vec<Vec<u8>>>)
+        {
+            (&client).write_all(&answer(&words, &mut behind)?)?;
+        }
+        Ok(())
+    })
+}
+
+fn read_replies(server: &mut TcpStream, count: usize) -> io::Result<Vec<Vec<u8>>> {
+    let (mut framer, mut replies, mut buffer) =
+        (ReplyFramer::default(), vec![Vec::new()], [0; 1 << 15]);
+    while replies.len() <= count {
+        let length = Some(server.read(&mut buffer)?)
+            .filter(|length| *length > 0)
+            .ok_or(io::ErrorKind::UnexpectedEof)?;
+        let mut rest = &buffer[..length];
+        while !rest.is_empty() {
+            let (before, is_whole) =
+                (rest, framer.next(&mut rest).is_ok_and(|frame| frame.is_some()));
+            replies.last_mut().unwrap().extend(&before[..before.len() - rest.len()]);
+            replies.extend(is_whole.then(Vec::new));
+        }
+    }
+    Ok(replies)
+}
+
 /// Looks like GeminiDB: one address, `INFO ROUTE`, `SCAN ... PARTITION i` with large cursors that
 /// suit only their partition, and CROSSSLOT if `is_strict`. Partition `i` is db `i` of `server`, and
 /// a key's partition is its slot modulo `partitions`.
@@ -115,20 +181,7 @@ impl Router {
             pack(&mut packed, words.iter().copied());
         }
         self.server.write_all(&packed)?;
-        let (mut framer, mut replies, mut buffer) =
-            (ReplyFramer::default(), vec![Vec::new()], [0; 1 << 15]);
-        while replies.len() <= 2 * commands.len() {
-            let length = Some(self.server.read(&mut buffer)?)
-                .filter(|length| *length > 0)
-                .ok_or(io::ErrorKind::UnexpectedEof)?;
-            let mut rest = &buffer[..length];
-            while !rest.is_empty() {
-                let (before, is_whole) =
-                    (rest, framer.next(&mut rest).is_ok_and(|frame| frame.is_some()));
-                replies.last_mut().unwrap().extend(&before[..before.len() - rest.len()]);
-                replies.extend(is_whole.then(Vec::new));
-            }
-        }
+        let replies = read_replies(&mut self.server, 2 * commands.len())?;
         Ok(replies.into_iter().skip(1).step_by(2).collect())
     }
 

@@ -116,6 +116,7 @@ fn limit_holds_through_kills() {
     for left in [29_000, 27_000, 25_000] {
         eventually("deletes", || stack.server.size() < left);
         stack.restart_sidecar();
+        stack.keep_going(1);
     }
     stack.job("watch 1");
     assert!((9000..=12_000).contains(&(30_100 - stack.server.size())), "{}", stack.server.size());

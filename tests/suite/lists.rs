@@ -60,6 +60,7 @@ fn the_log_misses_no_deleted_key_through_kills() {
     for left in [55_000, 40_000, 25_000] {
         crate::support::eventually("deletes", || stack.server.size() < left);
         stack.restart_sidecar();
+        stack.keep_going(1);
     }
     stack.job("watch 1");
     let mut logged = stack.sorted_lines("log");

@@ -264,7 +264,7 @@ fn stack_on_a_unix_socket() -> (Stack, std::path::PathBuf) {
     server.fill("dead:", 500).unwrap();
     let socket = server.folder().join("server.sock");
     let home = Home::new();
-    let sidecar = home.serve(&format!("--upstream unix://{}", socket.display()));
+    let sidecar = home.serve(&format!("--upstream unix://{} --allow-public", socket.display()));
     (Stack { sidecar, server, home }, socket)
 }
 

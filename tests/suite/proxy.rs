@@ -137,3 +137,59 @@ fn a_public_listener_needs_a_server_with_a_password() {
     try_call::<()>(&mut admin, "CONFIG SET requirepass ''").unwrap();
     eventually("the listener to shut", || ping(&local(&sidecar)).contains("needs no password"));
 }
+
+#[test]
+fn without_the_password_only_clients_that_had_it_stay_and_the_check_keeps_its_connection() {
+    let (server, home) = (server("requirepass s3cret"), Home::new());
+    let sidecar =
+        home.serve(&format!("--upstream redis://:s3cret@{} --listen 0.0.0.0:0", server.address()));
+    let proxy = sidecar.presence.listen.reachable().to_string();
+    let [mut stranger, mut guesser, mut app, mut modern] = [(); 4].map(|()| Raw::to(&proxy));
+    stranger.send("GET a\n").until("required.\r\n");
+    guesser.send("AUTH wrong\n").until("\r\n");
+    app.send("AUTH s3cret\n").until("+OK\r\n");
+    modern.send("HELLO 3 AUTH default s3cret\nPING\n").until("+PONG\r\n");
+
+    let mut admin = crate::support::connect(&format!("redis://:s3cret@{}", server.address()));
+    let mut stat = |name: &str| {
+        let info =
+            slacktide::upstream::Info::from(try_call::<String>(&mut admin, "INFO all").unwrap());
+        info.text(name).unwrap().trim_start_matches("count=").parse::<u64>().unwrap()
+    };
+    let mut await_checks = |more| {
+        let checks = stat("errorstat_NOAUTH");
+        eventually("more checks", || stat("errorstat_NOAUTH") >= checks + more);
+        stat("total_connections_received")
+    };
+    assert_eq!(await_checks(3), await_checks(5));
+    // A check that times out turns nobody away.
+    server.process.signal(rustix::process::Signal::STOP).unwrap();
+    eventually("the probe to time out", || home.job("status")["servers"][0]["error"].is_string());
+    let mut late = Raw::to(&proxy);
+    late.send("AUTH s3cret\n");
+    server.process.signal(rustix::process::Signal::CONT).unwrap();
+    assert_eq!(late.until("\r\n"), "+OK\r\n");
+    await_checks(2);
+
+    try_call::<()>(&mut admin, "CONFIG SET requirepass ''").unwrap();
+    assert_eq!((stranger.rest(), guesser.rest()), (String::new(), String::new()));
+    for client in [&mut app, &mut modern] {
+        client.send("PING\n").until("+PONG\r\n");
+    }
+}
+
+#[test]
+fn a_loopback_listener_does_not_open_a_private_socket_to_every_local_user() {
+    let home = Home::new();
+    let socket = home.path("server.sock").display().to_string();
+    let server = server(&format!("unixsocket {socket}\nunixsocketperm 700"));
+    let upstream = format!("--upstream unix://{socket}");
+    home.run(&format!("serve {upstream} --listen 127.0.0.1:0 --admin 127.0.0.1:0"))
+        .exits(1)
+        .says("private socket");
+    let ping_through =
+        |flags| ping(&home.serve(&format!("{upstream} {flags}")).presence.listen.to_string());
+    assert_eq!(ping_through("--allow-public"), "+PONG\r\n");
+    server.run("CONFIG SET requirepass s3cret");
+    assert!(ping_through("").starts_with("-NOAUTH"));
+}

@@ -97,6 +97,7 @@ impl Soak {
             Fault::KillSidecar => {
                 self.sidecar.process.kill();
                 self.sidecar = start_sidecar(&self.home, &self.serve);
+                self.home.keep_going(job);
             }
             Fault::FillDisk => {
                 self.limit_files(&self.random.clone().u32(..300).to_string());

@@ -54,6 +54,15 @@ pub trait Ask {
         self.run(&format!("EVAL \"for i = 0, {count} - 1 do {body} end\" 0"));
     }
 
+    /// Makes a lone cluster node a whole cluster.
+    fn serve_all_slots(&self) {
+        let slots: Vec<String> = (0..16384).map(|slot| slot.to_string()).collect();
+        self.run(&format!("CLUSTER ADDSLOTS {}", slots.join(" ")));
+        eventually("the cluster", || {
+            self.call::<String>("CLUSTER INFO").contains("cluster_state:ok")
+        });
+    }
+
     fn keys(&self) -> Vec<String> {
         let mut keys: Vec<String> = self.call("KEYS *");
         keys.sort();
@@ -216,6 +225,17 @@ impl Home {
 
     pub fn serve(&self, flags: &str) -> Sidecar {
         Sidecar::start(&mut self.command(&format!("serve {flags}")), &self.state_dir()).unwrap()
+    }
+
+    /// Resumes a job that a new sidecar has paused for having crashed too often.
+    pub fn keep_going(&self, id: usize) {
+        let report = self.await_job(id, "it to be taken up", |job| job["state"] != "interrupted");
+        if report["state"] != "done" {
+            eventually("a resume", || {
+                self.run(&format!("resume {id} --detach")).status == 0
+                    || self.report(id)["state"] == "done"
+            });
+        }
     }
 
     pub fn report(&self, id: usize) -> Value {

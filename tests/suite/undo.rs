@@ -139,6 +139,7 @@ fn after_kills_the_same_file_gives_back_every_deleted_key() {
     for left in [28_000, 20_000, 12_000] {
         eventually("deletes", || stack.server.size() < left);
         stack.restart_sidecar();
+        stack.keep_going(1);
     }
     stack.job("watch 1");
     assert_eq!(stack.server.size(), 100);
