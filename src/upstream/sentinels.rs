@@ -5,11 +5,12 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use futures_lite::future::block_on;
 use redis::{FromRedisValue, Value};
 
 use super::blocking::REPLY_TIMEOUT;
 use super::scouts::Scouts;
-use super::{BlockingConnection, Endpoint, Fault, Topology};
+use super::{BlockingConnection, Connection, Endpoint, Fault, Topology, pack};
 
 /// Once one sentinel has answered, how long the others and the primary are waited for.
 const PATIENCE: Duration = Duration::from_millis(300);
@@ -177,11 +178,17 @@ fn ask(scouts: &Scouts, sentinel: &Endpoint, service: &str) -> Result<View, Faul
 }
 
 /// The leader of a failover lists the old address under the new epoch, so the address is asked for by
-/// itself. It is asked second, so that an old address can never come with a new epoch.
-fn view(connection: &mut BlockingConnection, service: &str) -> Result<View, Fault> {
-    let fields: HashMap<String, Value> = connection.call(&["SENTINEL", "MASTER", service])?;
-    let (host, port): (String, u16) =
-        connection.call(&["SENTINEL", "GET-MASTER-ADDR-BY-NAME", service])?;
+/// itself. Both go in one write, so that the promotion cannot come between them.
+fn view(connection: &mut dyn Connection, service: &str) -> Result<View, Fault> {
+    let mut packed = Vec::new();
+    for question in ["MASTER", "GET-MASTER-ADDR-BY-NAME"] {
+        pack(&mut packed, ["SENTINEL", question, service].map(str::as_bytes));
+    }
+    let replies =
+        block_on(connection.exchange(&packed, 2))?.into_iter().collect::<Result<_, _>>()?;
+    let read =
+        redis::from_redis_value::<(HashMap<String, Value>, (String, u16))>(Value::Array(replies));
+    let (fields, (host, port)) = read.map_err(|_| Fault::unexpected("SENTINEL"))?;
     let text = |name| String::from_redis_value_ref(fields.get(name)?).ok();
     let epoch = text("config-epoch").and_then(|epoch| epoch.parse().ok());
     Ok(View {
