@@ -69,7 +69,7 @@ fn run_every_job(address: &str, restore_flags: &str) -> Home {
         try_call::<Vec<String>>(&mut app, &format!("KEYS {pattern}")).unwrap().len() as u64
     };
 
-    home.run("sample --full").exits(0).says("dead:");
+    home.run("sample --samples 1000").exits(0).says("dead:");
     let dry_run = home.job("purge --prefix dead: --backup dead");
     assert_eq!(dry_run["matched"], KEYS);
     assert_eq!(home.job(&format!("apply {}", dry_run["id"]))["changed"], KEYS);
@@ -95,6 +95,11 @@ fn run_every_job(address: &str, restore_flags: &str) -> Home {
     home
 }
 
+fn assert_matches_all(home: &Home, address: &str, flags: &str) {
+    let dry_run = format!("purge --prefix live: --upstream {address} {flags}");
+    eventually("every key to match", || home.job(&dry_run)["matched"] == 100);
+}
+
 /// A job that needs what the service lacks names it, and changes nothing.
 fn assert_refused(home: &Home, address: &str, flags: &str, cause: &str) {
     let job =
@@ -105,7 +110,8 @@ fn assert_refused(home: &Home, address: &str, flags: &str, cause: &str) {
 #[test]
 fn every_job_works_on_a_stand_in_for_elasticache() {
     let (_server, address) = Service::default().start();
-    run_every_job(&address, "");
+    let home = run_every_job(&address, "");
+    assert_matches_all(&home, &address, "--larger-than 1 --idle-over 1s");
 }
 
 #[test]
@@ -135,6 +141,7 @@ fn every_job_works_on_a_stand_in_for_memorystore() {
     let (_server, address) = Service { lacks: "OBJECT COMMAND", ..Service::default() }.start();
     let home = run_every_job(&address, "");
     assert_refused(&home, &address, "--idle-over 1s --trust-idle", "needs OBJECT IDLETIME");
+    assert_matches_all(&home, &address, "--larger-than 1");
     let _sidecar = home.serve(&format!("--upstream {address}"));
     home.run("purge --prefix live: --if-unused --execute").exits(1).says("COMMAND");
 }
@@ -148,6 +155,7 @@ fn every_job_works_on_a_stand_in_for_redis_cloud() {
     home.run(&format!("restore dead --execute --upstream {address}"))
         .exits(1)
         .says("--allow-eviction");
+    assert_matches_all(&home, &address, "--larger-than 1 --idle-over 1s");
     home.write("config", "[policy.room]\nmemory_over = '90%'\njob.task = 'sample'");
     let sidecar = home.serve(&format!("--upstream {address} --config config"));
     eventually("a warning", || sidecar.log().contains("the policy room will never run"));
@@ -164,7 +172,9 @@ fn every_job_works_on_kvrocks() {
     let _kvrocks = Process::spawn(kvrocks.stdout(Stdio::null())).unwrap();
     let address = format!("127.0.0.1:{port}");
     eventually("Kvrocks to start", || std::net::TcpStream::connect(&address).is_ok());
-    run_every_job(&address, "");
+    let home = run_every_job(&address, "");
+    assert_refused(&home, &address, "--larger-than 1", "needs MEMORY USAGE");
+    assert_refused(&home, &address, "--idle-over 1s", "--idle-over cannot tell");
 }
 
 #[test]
@@ -219,11 +229,9 @@ fn the_probe_follows_an_address_to_its_new_primary_and_tells_of_a_replica() {
 
 #[test]
 fn a_server_that_is_loading_is_shown_as_such() {
-    let stack = crate::support::Stack::over(
-        server("key-load-delay 20000\nloading-process-events-interval-bytes 1024"),
-        "",
-    );
-    stack.server.fill("key:", 20_000).unwrap();
+    let stack = crate::support::Stack::over(server("key-load-delay 20000\nrdbcompression no"), "");
+    // A server that loads answers only after every 2 MB.
+    stack.server.for_each(1500, "redis.call('SETRANGE', i, 50000, 'x')");
     let mut admin = crate::support::Raw::to(&stack.server.address());
     admin.send("DEBUG RELOAD\n");
     eventually("loading", || stack.run("status").stdout.contains("loading its data"));
@@ -252,4 +260,29 @@ fn an_announced_name_that_leads_nowhere_does_not_hide_the_address() {
         Ok(1)
     );
     assert_eq!(home.job("purge --all --execute")["changed"], 1);
+}
+
+/// Where COUNT counts matches, as on Dragonfly, a SCAN that matches nothing walks the whole keyspace.
+#[test]
+fn a_look_alike_gets_no_scan_that_matches_nothing() {
+    let (real, home) = (server(""), Home::new());
+    real.fill("dead:", 20_000).unwrap();
+    let behind = real.address();
+    let (tell, told) = std::sync::mpsc::channel();
+    let address = answering(
+        move || behind.clone(),
+        move |words, behind| {
+            if words[0] == b"SCAN" {
+                tell.send(words.get(3).cloned()).ok();
+            }
+            match &words[0][..] {
+                b"PING" => Ok(b"-NOPERM no permissions to run the 'ping' command\r\n".into()),
+                _ => behind.ask_without(words, &["multiplexing_api"]),
+            }
+        },
+    );
+    let purge = format!("purge --prefix dead: --execute --upstream {}", address.unwrap());
+    assert_eq!(home.job(&purge)["changed"], 20_000);
+    let fourth_words: std::collections::BTreeSet<_> = told.try_iter().flatten().collect();
+    assert_eq!(fourth_words, [b"1".to_vec(), b"dead:*".to_vec()].into());
 }
