@@ -1,5 +1,5 @@
 # From the top of the tree: docker build -f config/Dockerfile -t slacktide .
-FROM rust:1-bookworm AS build
+FROM rust:1.100-bookworm AS build
 WORKDIR /source
 COPY Cargo.toml Cargo.lock ./
 COPY src src

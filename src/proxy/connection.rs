@@ -176,7 +176,7 @@ fn detach(it: Established) -> anyhow::Result<()> {
         snapshot: it.snapshot,
     };
     let sockets = [it.to_client.detach()?, it.to_server.detach()?];
-    it.seat.pass_on(sockets, postcard::to_stdvec(&passport)?);
+    it.seat.pass_on(sockets, postcard::to_vec(&passport)?);
     Ok(())
 }
 

@@ -123,7 +123,7 @@ impl Conversation {
                 self.received += bytes.len();
             }
             Event::Move if self.session.may_be_detached() => {
-                let bytes = postcard::to_stdvec(&self.session).unwrap();
+                let bytes = postcard::to_vec(&self.session).unwrap();
                 self.session = postcard::from_bytes(&bytes).unwrap();
             }
             Event::Request(_) | Event::Move => {}
@@ -203,6 +203,6 @@ fn a_change_to_what_is_passed_on_changes_its_format() {
         age: Duration::from_secs(5),
         snapshot: Snapshot { session, to_server: vec![1], to_client: vec![2] },
     };
-    let checksum = crc32fast::hash(&postcard::to_stdvec(&passport).unwrap());
+    let checksum = crc32fast::hash(&postcard::to_vec(&passport).unwrap());
     assert_eq!((SNAPSHOT_FORMAT, checksum), (1, 3_544_448_496));
 }

@@ -47,7 +47,7 @@ impl Seats {
     /// `None` if `most` are taken.
     pub fn take(&self, most: usize) -> Option<Seat> {
         let one_more = |taken| (taken < most).then_some(taken + 1);
-        self.0.fetch_update(SeqCst, SeqCst, one_more).ok().map(|_| Seat(self.0.clone()))
+        self.0.try_update(SeqCst, SeqCst, one_more).ok().map(|_| Seat(self.0.clone()))
     }
 }
 
