@@ -181,6 +181,21 @@ fn a_client_that_leaves_a_drain_is_closed_towards_the_server() {
 }
 
 #[test]
+fn a_login_counts_whatever_is_pipelined_with_it() {
+    for (requests, replies, is_logged_in) in [
+        ("AUTH a\nSUBSCRIBE x\n", "+OK\r\n*1\r\n:1\r\n", true),
+        ("AUTH a\nAUTH b\n", "+OK\r\n-WRONGPASS\r\n", true),
+        ("HELLO 3\nPING\nAUTH a\n", "-NOAUTH\r\n-NOAUTH\r\n+OK\r\n", true),
+        ("AUTH b\nQUIT\n", "-WRONGPASS\r\n+OK\r\n", false),
+        ("CLIENT REPLY SKIP\nAUTH b\nPING\n", "-NOAUTH\r\n+PONG\r\n", false),
+    ] {
+        let mut session = after(requests);
+        session.received(replies.as_bytes(), None, &mut Vec::new());
+        assert_eq!(session.pairing().is_logged_in(), is_logged_in, "{requests}");
+    }
+}
+
+#[test]
 fn a_subscriber_gets_a_second_of_a_drain() {
     let mut session = after("SUBSCRIBE news\n");
     let start = Instant::now();

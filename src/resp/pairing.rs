@@ -40,8 +40,8 @@ pub struct Pairing {
     /// While one is open: the db at its MULTI.
     transaction: Option<Db>,
     last_blocking: Option<Box<BlockingRequest>>,
-    /// The last request that tried to log in.
-    login: u64,
+    /// The first and the last unanswered request that tries to log in.
+    logins: [u64; 2],
     is_logged_in: bool,
     /// Replies are no longer paired with requests.
     given_up: bool,
@@ -154,7 +154,7 @@ impl Pairing {
     /// Notes bytes from the server, and calls `answered` with the send time of each timed batch
     /// that they complete.
     pub fn received(&mut self, mut bytes: &[u8], mut answered: impl FnMut(Instant)) {
-        while !self.given_up && !bytes.is_empty() {
+        while self.counts_replies() && !bytes.is_empty() {
             self.receive_frame(&mut bytes, &mut answered).ok();
         }
     }
@@ -170,12 +170,21 @@ impl Pairing {
         let framed = self.replies.next(bytes);
         match framed {
             Ok(None | Some(FrameKind::Push)) => {}
-            Ok(Some(kind)) if !self.given_up && self.answered < self.asked => {
+            Ok(Some(kind)) if self.counts_replies() && self.answered < self.asked => {
                 self.note_reply(kind, answered);
             }
-            Ok(Some(_)) | Err(Unframed) => self.give_up(),
+            Ok(Some(_)) | Err(Unframed) => {
+                self.logins = [0; 2];
+                self.give_up();
+            }
         }
         framed
+    }
+
+    /// A login that came before the end of pairing is still followed to its reply.
+    #[inline]
+    fn counts_replies(&self) -> bool {
+        !self.given_up || self.logins[1] > self.answered
     }
 
     pub fn is_between_replies(&self) -> bool {
@@ -335,11 +344,16 @@ impl Pairing {
             }
             Effect::Resets => {
                 self.transaction = None;
-                self.login = 0;
+                self.logins = [0; 2];
                 self.is_logged_in = false;
                 self.switch_db(Db::Known(0));
             }
-            Effect::LogsIn => self.login = self.asked,
+            Effect::LogsIn if self.given_up => {}
+            Effect::LogsIn if self.logins[0] > self.answered => self.logins[1] = self.asked,
+            Effect::LogsIn if self.logins[1] > self.answered => {
+                self.logins = [self.logins[1], self.asked]
+            }
+            Effect::LogsIn => self.logins = [self.asked; 2],
             Effect::Selects(db) => self.note_select(Db::Known(db)),
             Effect::Lists(_) if self.given_up => {}
             Effect::Lists(listing) => lists(self.asked, listing),
@@ -377,7 +391,7 @@ impl Pairing {
             self.db = self.db_before.1;
             self.has_mistaken_db |= self.asked > self.answered;
         }
-        self.is_logged_in |= kind == FrameKind::Reply && self.login == self.answered;
+        self.is_logged_in |= kind == FrameKind::Reply && self.logins.contains(&self.answered);
         if let Some(&batch) = self.timed.front()
             && batch.last_request == self.answered
         {
