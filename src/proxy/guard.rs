@@ -76,7 +76,7 @@ fn is_open_to_all(socket: &Path) -> bool {
 pub(super) enum Verdict {
     NeedsPassword,
     Open,
-    /// The server has never answered.
+    /// The server has not answered since it started.
     Unknown(Fault),
 }
 
@@ -146,10 +146,11 @@ impl Check {
         let dialled = dialer.anonymous_within(server, patience);
         // A refused connection costs the server nothing, and it may be back at any moment.
         self.dialled = (!matches!(dialled, Err(Fault::Lost(_)))).then(Instant::now);
-        if let Err(fault) = dialled.and_then(|connection| self.ask(connection))
-            && is_first
-        {
-            self.verdict = Verdict::Unknown(fault);
+        match dialled.and_then(|connection| self.ask(connection)) {
+            // A server that is down may come back with no password.
+            Err(fault @ Fault::Lost(_)) => self.verdict = Verdict::Unknown(fault),
+            Err(fault) if is_first => self.verdict = Verdict::Unknown(fault),
+            _ => {}
         }
     }
 
