@@ -75,6 +75,10 @@ impl Api {
 
     pub(super) fn status(&self) -> Status {
         let deployment = self.manager.deployment();
+        let mut warnings = self.warnings.lock().clone();
+        warnings
+            .extend(self.proxy.refusal().map(|why| format!("new clients are turned away: {why}")));
+        warnings.extend(deployment.trouble());
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             upstream: deployment.dialer().access().address.to_string(),
@@ -86,7 +90,7 @@ impl Api {
             target: deployment.tuning().target,
             servers: deployment.readings(),
             jobs: self.manager.running(),
-            warnings: self.warnings.lock().clone(),
+            warnings,
         }
     }
 
@@ -137,10 +141,12 @@ async fn live_page() -> Result<impl IntoResponse, Problem> {
 async fn ready(State(api): Shared) -> (StatusCode, &'static str) {
     if api.proxy.is_draining() {
         (StatusCode::SERVICE_UNAVAILABLE, "stopping\n")
-    } else if api.manager.deployment().nodes().iter().any(|node| node.is_reachable()) {
-        (StatusCode::OK, "ready\n")
-    } else {
+    } else if !api.manager.deployment().nodes().iter().any(|node| node.is_reachable()) {
         (StatusCode::SERVICE_UNAVAILABLE, "no server is reachable\n")
+    } else if api.proxy.refusal().is_some() {
+        (StatusCode::SERVICE_UNAVAILABLE, "clients are turned away\n")
+    } else {
+        (StatusCode::OK, "ready\n")
     }
 }
 

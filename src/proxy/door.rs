@@ -59,7 +59,24 @@ impl Door {
     }
 
     pub(super) fn lead_to(&self, way: Way) {
-        *self.way.lock() = way;
+        let outline =
+            |way: &Way| way.as_ref().map(|route| route.server.clone()).map_err(String::clone);
+        let now = outline(&way);
+        let before = outline(&std::mem::replace(&mut *self.way.lock(), way));
+        match now {
+            Ok(server) if before.as_ref() != Ok(&server) => {
+                tracing::info!("{} now leads to {server}", self.address)
+            }
+            Err(why) if before.is_ok() => {
+                tracing::warn!("{} turns new clients away: {why}", self.address)
+            }
+            _ => {}
+        }
+    }
+
+    /// Why clients are turned away, if they are.
+    pub(super) fn refusal(&self) -> Option<String> {
+        self.way.lock().as_ref().err().cloned()
     }
 }
 

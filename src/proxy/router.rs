@@ -144,6 +144,11 @@ impl Proxy {
             .collect()
     }
 
+    /// Why new clients are turned away, if they are.
+    pub fn refusal(&self) -> Option<String> {
+        self.doors.lock().as_ref()?.entry.refusal()
+    }
+
     pub fn watchlist(&self) -> Arc<Watchlist> {
         self.shared.watchlist.clone()
     }

@@ -105,6 +105,11 @@ impl Deployment {
         self.watcher.await_news(seen, patience).inspect(|topology| self.retire_nodes(topology))
     }
 
+    /// Why the last known topology may be out of date.
+    pub fn trouble(&self) -> Option<String> {
+        self.watcher.trouble()
+    }
+
     fn retire_nodes(&self, topology: &Topology) {
         self.nodes.lock().by_endpoint.retain(|endpoint, node| {
             let is_member = topology.members.iter().any(|member| member.endpoint == *endpoint);

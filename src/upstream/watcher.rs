@@ -32,6 +32,16 @@ struct State {
     known: Option<Topology>,
 }
 
+impl State {
+    fn trouble(&self) -> Option<String> {
+        let fault =
+            self.latest.as_ref().err().filter(|_| self.known.is_some() && self.ended > 0)?;
+        Some(format!(
+            "a failover would go unnoticed, because no sentinel or cluster node answers: {fault}"
+        ))
+    }
+}
+
 impl Watcher {
     pub(super) fn start(discovery: Discovery, known: Option<Topology>) -> Self {
         let state = State {
@@ -50,6 +60,11 @@ impl Watcher {
 
     pub(super) fn last_known(&self) -> Option<Topology> {
         self.0.state.lock().known.clone()
+    }
+
+    /// Why the known topology may be out of date.
+    pub(super) fn trouble(&self) -> Option<String> {
+        self.0.state.lock().trouble()
     }
 
     /// Waits for a look that begins after this call.
@@ -97,9 +112,13 @@ impl Board {
             let is_failing_over = found.as_ref().is_ok_and(|it| it.is_failing_over);
 
             state = self.state.lock();
+            let had_trouble = state.trouble().is_some();
             state.known = found.clone().ok().or(known);
             state.latest = found;
             state.ended += 1;
+            if let Some(trouble) = state.trouble().filter(|_| !had_trouble) {
+                tracing::warn!("{trouble}");
+            }
             self.changed.notify_all();
             let pause = if is_failing_over { LOOK_IN_A_FAILOVER_EVERY } else { LOOK_EVERY };
             self.changed.wait_while_for(&mut state, is_quiet, pause);

@@ -173,6 +173,8 @@ fn without_the_password_only_clients_that_had_it_stay_and_the_check_keeps_its_co
 
     try_call::<()>(&mut admin, "CONFIG SET requirepass ''").unwrap();
     assert_eq!((stranger.rest(), guesser.rest()), (String::new(), String::new()));
+    eventually("a warning", || sidecar.log().contains("turns new clients away"));
+    home.run("status").says("new clients are turned away");
     for client in [&mut app, &mut modern] {
         client.send("PING\n").until("+PONG\r\n");
     }

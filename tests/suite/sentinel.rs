@@ -121,6 +121,9 @@ fn a_stale_sentinel_sends_nobody_back_not_even_after_a_takeover() {
         take_over(&home, &mut sidecar, &flags);
     }
     assert_eq!(home.job("purge --all --execute")["changed"], 1);
+    drop(stale);
+    eventually("a warning", || home.run("status").stdout.contains("a failover would go unnoticed"));
+    assert_eq!(port_behind(&sidecar), Some(new.port));
 }
 
 #[test]
