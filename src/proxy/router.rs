@@ -24,6 +24,8 @@ use crate::usage::Watchlist;
 const FOLLOW_EVERY: Duration = Duration::from_millis(300);
 /// A server gets new commands only from an upgrade or a module.
 const LEARN_EVERY: Duration = Duration::from_secs(10);
+/// Clients wait no longer than this at the start, as for a slow `--password-command`.
+const FIRST_LOOK: Duration = Duration::from_secs(5);
 const NODE_LABEL: &str = "node ";
 /// How far above `--listen` a free port is sought for a cluster node's door.
 const PORT_SEARCH: u16 = 2000;
@@ -197,7 +199,8 @@ impl Proxy {
     /// Refuses to start on a mistake. Only a successor also refuses on an outage.
     fn first_look(&self, is_successor: bool) -> anyhow::Result<Option<Topology>> {
         let upstream = &self.deployment.dialer().access().address;
-        let found = self.deployment.discover();
+        let patience = if is_successor { Duration::MAX } else { FIRST_LOOK };
+        let found = self.deployment.discover_within(patience);
         if let Err(fault @ Fault::Rejected(_)) = &found {
             bail!("cannot use {upstream}: {fault}");
         }

@@ -97,7 +97,11 @@ impl Deployment {
 
     /// The topology as it is now.
     pub fn discover(&self) -> Result<Topology, Fault> {
-        self.watcher.look_now().inspect(|topology| self.retire_nodes(topology))
+        self.discover_within(Duration::MAX)
+    }
+
+    pub fn discover_within(&self, patience: Duration) -> Result<Topology, Fault> {
+        self.watcher.look_now(patience).inspect(|topology| self.retire_nodes(topology))
     }
 
     /// The last known topology, as soon as it differs from `seen` or has been looked at again.

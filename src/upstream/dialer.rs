@@ -102,17 +102,7 @@ impl Dialer {
         db: u32,
         purpose: &str,
     ) -> Result<BlockingConnection, Fault> {
-        self.connect_within(endpoint, db, purpose, REPLY_TIMEOUT)
-    }
-
-    pub(super) fn connect_within(
-        &self,
-        endpoint: &Endpoint,
-        db: u32,
-        purpose: &str,
-        patience: Duration,
-    ) -> Result<BlockingConnection, Fault> {
-        let mut connection = self.anonymous_within(endpoint, patience)?;
+        let mut connection = self.anonymous_within(endpoint, REPLY_TIMEOUT)?;
         self.introduce(&mut connection, purpose).map_err(|fault| self.doubt_the_scheme(fault))?;
         self.has_connected.store(true, Relaxed);
         if db != 0 {

@@ -2,7 +2,8 @@
 //! epoch that any has ever given is believed.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use futures_lite::future::block_on;
@@ -34,9 +35,16 @@ pub(super) struct Sentinels {
     being_asked: BTreeSet<Endpoint>,
     /// Those whose last question failed. They are not waited for while another answers.
     failing: BTreeSet<Endpoint>,
-    /// The server that has said itself that it is the primary.
-    confirmed: Option<Endpoint>,
+    role_check: Option<RoleCheck>,
     has_warned: bool,
+}
+
+/// Asks the server that the sentinels name what it is, until it says that it is a primary.
+struct RoleCheck {
+    server: Endpoint,
+    /// `None` until it has answered.
+    is_replica: Option<bool>,
+    pending: Option<mpsc::Receiver<Result<bool, Fault>>>,
 }
 
 impl Sentinels {
@@ -49,7 +57,7 @@ impl Sentinels {
             answers,
             being_asked: BTreeSet::new(),
             failing: BTreeSet::new(),
-            confirmed: None,
+            role_check: None,
             has_warned: false,
         }
     }
@@ -128,20 +136,36 @@ impl Sentinels {
         answer
     }
 
-    /// A server that cannot be asked is taken on the sentinels' word.
+    /// A server that cannot be asked, or not in time, is taken on the sentinels' word.
     fn denies_being_primary(&mut self, server: &Endpoint) -> bool {
-        if self.confirmed.as_ref() == Some(server) {
-            return false;
+        self.role_check.take_if(|check| check.server != *server);
+        let fresh = || RoleCheck { server: server.clone(), is_replica: None, pending: None };
+        let check = self.role_check.get_or_insert_with(fresh);
+        if check.is_replica != Some(false) {
+            check.repeat(&self.scouts);
         }
-        let dialer = &self.scouts.dialer;
-        let connect = || dialer.connect_within(server, 0, "topology", PATIENCE);
-        let is_replica = self.scouts.ask_through(server, connect, is_replica);
-        let is_open = matches!(is_replica, Ok(true) | Err(Fault::Lost(_) | Fault::Silent));
-        self.confirmed = (!is_open).then(|| server.clone());
-        if !is_open {
-            self.scouts.forget(server);
+        check.is_replica == Some(true)
+    }
+}
+
+impl RoleCheck {
+    /// On a thread, since a login can take long, and the old primary takes writes meanwhile.
+    fn repeat(&mut self, scouts: &Arc<Scouts>) {
+        let patience = if self.pending.is_some() { Duration::ZERO } else { PATIENCE };
+        let pending = self.pending.take().unwrap_or_else(|| {
+            let (report, answer) = mpsc::channel();
+            let scouts = scouts.clone();
+            let server = self.server.clone();
+            std::thread::Builder::new()
+                .spawn(move || report.send(scouts.ask(&server, is_replica)))
+                .ok();
+            answer
+        });
+        match pending.recv_timeout(patience) {
+            Err(RecvTimeoutError::Timeout) => self.pending = Some(pending),
+            Err(RecvTimeoutError::Disconnected) | Ok(Err(Fault::Lost(_) | Fault::Silent)) => {}
+            Ok(answer) => self.is_replica = Some(answer == Ok(true)),
         }
-        is_replica == Ok(true)
     }
 }
 

@@ -68,13 +68,13 @@ impl Watcher {
     }
 
     /// Waits for a look that begins after this call.
-    pub(super) fn look_now(&self) -> Result<Topology, Fault> {
+    pub(super) fn look_now(&self, patience: Duration) -> Result<Topology, Fault> {
         let mut state = self.0.state.lock();
         let wanted = state.begun + 1;
         state.is_awaited = true;
         self.0.changed.notify_all();
-        self.0.changed.wait_while(&mut state, |state| state.ended < wanted);
-        state.latest.clone()
+        self.0.changed.wait_while_for(&mut state, |state| state.ended < wanted, patience);
+        if state.ended < wanted { Err(Fault::Silent) } else { state.latest.clone() }
     }
 
     /// The last known topology, as soon as it differs from `seen` or another look has ended.

@@ -48,8 +48,11 @@ fn a_command_that_gives_no_token_says_why_and_keeps_no_client_out() {
         assert!(!outcome.exits(1).says(cause).stderr.contains("s3cret"));
     }
     home.run(&format!("sample {upstream} --password-command true --password-file f")).exits(2);
-    let sidecar = home.serve(&format!("{upstream} --password-command false"));
-    Raw::to(&sidecar.presence.listen.to_string()).send("AUTH s3cret\n").until("+OK");
+    for command in ["false", "while echo; do sleep 1; done"] {
+        let sidecar = home.serve(&format!("{upstream} --password-command '{command}'"));
+        Raw::to(&sidecar.presence.listen.to_string()).send("AUTH s3cret\n").until("+OK");
+        assert!(!sidecar.log().contains("did not end within"));
+    }
 }
 
 /// A stand-in gives Memorystore's errors.
