@@ -1,6 +1,7 @@
 //! Logs slacktide's own connections in, to servers and to sentinels.
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -22,6 +23,7 @@ pub(super) struct Login {
     user: Option<String>,
     source: Source,
     sentinel_password_file: Option<PathBuf>,
+    has_had_a_good_token: AtomicBool,
 }
 
 fn from_file(path: &std::path::Path) -> Result<Secret, Fault> {
@@ -45,7 +47,12 @@ impl Login {
             );
             read_file(path)?;
         }
-        Ok(Self { user: address.user, source, sentinel_password_file })
+        Ok(Self {
+            user: address.user,
+            source,
+            sentinel_password_file,
+            has_had_a_good_token: false.into(),
+        })
     }
 
     pub(super) fn log_in(&self, connection: &mut BlockingConnection) -> Result<(), Fault> {
@@ -54,17 +61,30 @@ impl Login {
             Source::Given(None) if user.is_none() => Ok(()),
             Source::Given(password) => auth(connection, user, password.as_ref()),
             Source::File(path) => auth(connection, user, Some(&from_file(path)?)),
-            Source::Command(command) => {
-                let token = command.token(None).map_err(Fault::NoToken)?;
-                match auth(connection, user, Some(&token)) {
-                    Err(Fault::Rejected(_)) => {
-                        let fresh = command.token(Some(&token)).map_err(Fault::NoToken)?;
-                        auth(connection, user, Some(&fresh))
-                    }
-                    outcome => outcome,
-                }
-            }
+            Source::Command(command) => self.log_in_by_token(command, connection),
         }
+    }
+
+    fn log_in_by_token(
+        &self,
+        command: &PasswordCommand,
+        connection: &mut BlockingConnection,
+    ) -> Result<(), Fault> {
+        let user = self.user.as_deref();
+        let token = command.token(None).map_err(Fault::NoToken)?;
+        let mut outcome = auth(connection, user, Some(&token));
+        if matches!(outcome, Err(Fault::Rejected(_))) {
+            let fresh = command.token(Some(&token)).map_err(Fault::NoToken)?;
+            outcome = auth(connection, user, Some(&fresh));
+        }
+        let is_set_up_rightly = self.has_had_a_good_token.fetch_or(outcome.is_ok(), Relaxed);
+        outcome.map_err(|fault| match fault {
+            // A tool may hand out its old token for a while.
+            Fault::Rejected(why) if is_set_up_rightly => {
+                Fault::NoToken(format!("the token from --password-command is refused: {why}"))
+            }
+            other => other,
+        })
     }
 
     /// With the sentinels' own password, or else with the server's login.

@@ -24,6 +24,8 @@ fn a_job_outlives_its_token_and_no_token_is_shown_or_stored() {
     server.run("ACL SETUSER ops resetpass >second-t0ken");
     server.run("CLIENT KILL USER ops");
     home.await_hold(1, "--password-command failed");
+    home.write("token", "first-t0ken");
+    home.await_hold(1, "is refused");
     home.write("token", "second-t0ken");
     let said = home.run("watch 1 --json").exits(0).stdout;
     assert_eq!(server.size(), 0);
