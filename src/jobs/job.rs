@@ -15,7 +15,7 @@ use super::report::{Report, State, Stop};
 use super::state::{Folder, Record, Recorder};
 use crate::keys::Glob;
 use crate::sample::Subject;
-use crate::upstream::{Connection, Endpoint, Fault};
+use crate::upstream::{Connection, Endpoint, Fault, Seat};
 
 /// A journal is left for the other once it is this many times the smallest part of a file.
 const PARTS_PER_JOURNAL: u64 = 4;
@@ -32,6 +32,8 @@ pub struct Job {
     rate: Mutex<RateLimit>,
     stop: Mutex<Option<Stop>>,
     phase: Mutex<Phase>,
+    /// Its right to connections.
+    seat: Mutex<Option<Seat>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -58,6 +60,7 @@ impl Job {
             rate: Mutex::default(),
             stop: Mutex::default(),
             phase: Mutex::new(Phase::Running),
+            seat: Mutex::default(),
         };
         job.limit_rate(None);
         job
@@ -106,6 +109,22 @@ impl Job {
             max_share: self.plan.max_share,
             large_values: self.host.large_values.clone(),
         }
+    }
+
+    /// Whether the servers have connections to spare for it now.
+    pub(super) fn is_admitted(&self) -> bool {
+        let servers = &self.host.servers;
+        let mut seat = self.seat.lock();
+        if seat.is_none() {
+            *seat = servers.admit();
+        } else if servers.has_too_many_jobs() {
+            *seat = None;
+        }
+        seat.is_some()
+    }
+
+    pub(super) fn leave_seat(&self) {
+        self.seat.lock().take();
     }
 
     /// A connection on the job's db.

@@ -72,12 +72,23 @@ impl Deployment {
         self.nodes.lock().by_endpoint.values().cloned().collect()
     }
 
+    fn primary_nodes(&self) -> Vec<Arc<Node>> {
+        let topology = self.last_known();
+        topology
+            .iter()
+            .flat_map(Topology::primaries)
+            .map(|member| self.node(&member.endpoint))
+            .collect()
+    }
+
     /// The right to run a job, if every primary has connections to spare for one more.
     pub fn admit_job(&self) -> Option<Seat> {
-        let topology = self.last_known();
-        let primaries = topology.iter().flat_map(Topology::primaries);
-        let most = primaries.map(|member| self.node(&member.endpoint).most_jobs()).min();
-        self.jobs.take(most.unwrap_or(1))
+        self.jobs.take(self.primary_nodes().iter().map(|node| node.most_jobs()).min().unwrap_or(1))
+    }
+
+    /// Whether other clients have grown so much that a job should give its connections back.
+    pub fn has_too_many_jobs(&self) -> bool {
+        self.primary_nodes().iter().any(|node| node.has_too_many_jobs(self.jobs.taken()))
     }
 
     pub fn connect_for_job(&self, server: &Endpoint, db: u32) -> Result<BlockingConnection, Fault> {

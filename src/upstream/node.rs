@@ -38,7 +38,8 @@ pub struct Node {
     history: Mutex<History>,
     probe_error: Mutex<Option<Fault>>,
     vitals: Mutex<Vitals>,
-    quota: Mutex<Quota>,
+    /// `None` until the server has been asked.
+    quota: Mutex<Option<Quota>>,
     pub(super) job_connections: Seats,
     further_lanes: Seats,
     users: AtomicUsize,
@@ -100,7 +101,7 @@ impl Node {
             counters: Counters::default(),
             probe_error: Mutex::default(),
             vitals: Mutex::default(),
-            quota: Mutex::new(Quota::UNASKED),
+            quota: Mutex::default(),
             job_connections: Seats::default(),
             further_lanes: Seats::default(),
             users: AtomicUsize::new(0),
@@ -151,17 +152,21 @@ impl Node {
     pub(super) fn most_jobs(&self) -> usize {
         // A server that is down must not keep jobs from the others.
         let is_down = matches!(*self.probe_error.lock(), Some(Fault::Lost(_) | Fault::Silent));
-        if is_down { usize::MAX } else { self.quota.lock().jobs }
+        if is_down { usize::MAX } else { self.quota.lock().map_or(1, |quota| quota.jobs) }
+    }
+
+    pub(super) fn has_too_many_jobs(&self, jobs: usize) -> bool {
+        self.quota.lock().is_some_and(|quota| jobs > quota.with_slack().jobs)
     }
 
     /// The right to a lane beyond a job's first.
     pub fn further_lane(&self) -> Option<Seat> {
-        self.further_lanes.take(self.quota.lock().lanes)
+        self.further_lanes.take(self.quota.lock().map_or(0, |quota| quota.lanes))
     }
 
     /// Whether other clients have grown so much that lanes should be given back.
     pub fn has_too_many_lanes(&self) -> bool {
-        self.further_lanes.taken() > 2 * self.quota.lock().lanes + 1
+        self.quota.lock().is_some_and(|quota| self.further_lanes.taken() > quota.with_slack().lanes)
     }
 
     pub fn excuse_stalls(&self) -> Excuse<'_> {
@@ -338,7 +343,8 @@ fn keep_probing(node: &Weak<Node>, mut probe: Probe) {
             node.sensor.record_probe(latency);
             if let Some(vitals) = vitals {
                 let ours = ours_before.min(node.job_connections.taken());
-                *node.quota.lock() = Quota::within(vitals.free_connections.map(|free| free + ours));
+                *node.quota.lock() =
+                    Some(Quota::within(vitals.free_connections.map(|free| free + ours)));
                 *node.vitals.lock() = vitals;
             }
         }

@@ -19,8 +19,10 @@ pub struct Quota {
 }
 
 impl Quota {
-    /// While the server has not been asked yet.
-    pub(super) const UNASKED: Self = Self { jobs: 1, lanes: 0 };
+    /// What may be kept, so that a few more clients do not at once cost a job its connections.
+    pub(super) fn with_slack(self) -> Self {
+        Self { jobs: self.jobs * 3 / 2, lanes: self.lanes * 3 / 2 }
+    }
 
     /// `room` is how many connections the server would take if no job had any, where it says.
     pub(super) fn within(room: Option<usize>) -> Self {

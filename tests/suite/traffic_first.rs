@@ -113,3 +113,29 @@ fn jobs_leave_clients_half_of_the_free_connections_and_all_finish() {
     });
     assert!(stack.server.info("stats").is("rejected_connections", "0"));
 }
+
+#[test]
+fn jobs_give_their_connections_back_as_clients_arrive() {
+    let stack = Stack::over(server("maxclients 60"), "");
+    let mut admin = stack.server.connect().unwrap();
+    for id in 1..=8 {
+        stack.server.fill(&format!("dead{id}:"), 3000).unwrap();
+    }
+    for id in 1..=8 {
+        stack.job(&format!("purge --prefix dead{id}: --execute --max-rate 100 --detach"));
+    }
+    stack.await_changes(1, 1);
+    let mut apps = Vec::new();
+    while apps.len() < 54 {
+        eventually("room for a client", || {
+            let mut app = Raw::to(&stack.proxy());
+            let is_in = app.send("PING\n").until("\r\n") == "+PONG\r\n";
+            apps.extend(is_in.then_some(app));
+            is_in
+        });
+    }
+    stack.await_hold(1, "connections");
+    drop(apps);
+    let left: u64 = try_call(&mut admin, "DBSIZE").unwrap();
+    eventually("the jobs to go on", || try_call::<u64>(&mut admin, "DBSIZE").unwrap() < left - 100);
+}

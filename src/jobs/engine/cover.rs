@@ -43,9 +43,7 @@ pub async fn cover(sweep: &Arc<Sweep>) -> Result<Ending, Interrupt> {
         is_replicated: false,
     };
     let mut outcome = cover.run().await;
-    for gauges in sweep.shards.lock().values() {
-        gauges.is_halted.store(true, Relaxed);
-    }
+    cover.halt_workers();
     while cover.workers.running() > 0 {
         if let Some((_, Err(interrupt))) = cover.workers.next(PAUSE).await {
             outcome = Err(interrupt.or_graver(outcome.err()));
@@ -77,6 +75,12 @@ impl Cover {
         Err(Interrupt::Halted)
     }
 
+    fn halt_workers(&self) {
+        for gauges in self.sweep.shards.lock().values() {
+            gauges.is_halted.store(true, Relaxed);
+        }
+    }
+
     /// Starts a worker on each primary that needs one. Gives whether all is done.
     async fn step(&mut self) -> Result<bool, Interrupt> {
         let topology = self.sweep.job.host.servers.discover().await?;
@@ -92,6 +96,10 @@ impl Cover {
             return self.confirm(&topology).await;
         }
         self.is_replicated = false;
+        if !self.sweep.job.is_admitted() {
+            self.halt_workers();
+            return Err(Interrupt::Retry(Hold::Connections));
+        }
         for member in topology.primaries() {
             let has_work = member.slots.without(&needed) != member.slots;
             if has_work && !self.working.contains(&member.endpoint) {

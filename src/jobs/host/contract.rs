@@ -50,6 +50,9 @@ pub trait Servers: Send + Sync {
     /// The right to a job's first few connections. `None` while the servers have none to spare.
     fn admit(&self) -> Option<Seat>;
 
+    /// Whether a server's other clients need the connections of some job.
+    fn has_too_many_jobs(&self) -> bool;
+
     async fn connect(&self, server: &Endpoint, db: u32) -> Result<Box<dyn Connection>, Fault>;
 
     /// Closes every connection that `connect` has given.

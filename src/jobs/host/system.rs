@@ -63,6 +63,10 @@ impl Servers for Upstream {
         self.deployment.admit_job()
     }
 
+    fn has_too_many_jobs(&self) -> bool {
+        self.deployment.has_too_many_jobs()
+    }
+
     async fn connect(&self, server: &Endpoint, db: u32) -> Result<Box<dyn Connection>, Fault> {
         let connection = self.deployment.connect_for_job(server, db)?;
         let mut closers = self.closers.lock();

@@ -82,6 +82,7 @@ impl Supervisor {
         };
         is_over.store(true, Relaxed);
         job.host.servers.hang_up();
+        job.leave_seat();
         self.publisher.publish(&job, &self.stage);
         match (outcome, failure) {
             (Err(interrupt), failure) => Err(interrupt.or_graver(failure)),

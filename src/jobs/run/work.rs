@@ -19,7 +19,6 @@ use crate::jobs::report::Forecast;
 use crate::jobs::source::Input;
 use crate::keys::{KeySet, Matcher};
 use crate::units::bytes;
-use crate::upstream::Seat;
 
 const RETRY_AFTER: Duration = Duration::from_millis(200);
 
@@ -38,7 +37,7 @@ pub(super) async fn work(
     job.recorder.open(&job.plan)?;
     let input = open_input(&job, start.restored)?;
     let matcher = Arc::new(matcher(&job)?);
-    let _seat = await_admission(&job, &stage).await?;
+    await_admission(&job, &stage).await?;
     settle_list(&job, &stage).await?;
     live::begin(&job, start.proxied, &stage).await?;
     let begin_sweep = |plan: Arc<Plan>| {
@@ -89,15 +88,13 @@ pub(super) async fn work(
     Ok(ending)
 }
 
-async fn await_admission(job: &Job, stage: &Stage) -> Result<Seat, Interrupt> {
-    loop {
-        let seat = job.host.servers.admit();
-        *stage.hold.lock() = seat.is_none().then_some(Hold::Connections);
-        match seat {
-            Some(seat) => return Ok(seat),
-            None => job.pace(Arc::default()).sleep(POLL).await?,
-        }
+async fn await_admission(job: &Job, stage: &Stage) -> Result<(), Interrupt> {
+    while !job.is_admitted() {
+        *stage.hold.lock() = Some(Hold::Connections);
+        job.pace(Arc::default()).sleep(POLL).await?;
     }
+    *stage.hold.lock() = None;
+    Ok(())
 }
 
 async fn settle_list(job: &Job, stage: &Stage) -> Result<(), Interrupt> {

@@ -109,6 +109,10 @@ impl Servers for Process {
         Seats::default().take(1)
     }
 
+    fn has_too_many_jobs(&self) -> bool {
+        self.world.lock().random.u8(..) < 4
+    }
+
     async fn connect(&self, server: &Endpoint, _: u32) -> Result<Box<dyn Connection>, Fault> {
         let mut world = self.world.lock();
         let socket = world.sockets.len();
