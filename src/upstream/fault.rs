@@ -121,7 +121,9 @@ impl Fault {
 
 impl Fault {
     fn from_tls(error: &rustls::Error) -> Self {
-        use rustls::AlertDescription::{InternalError, ProtocolVersion, UnrecognisedName};
+        use rustls::AlertDescription::{
+            HandshakeFailure, InternalError, ProtocolVersion, UnrecognisedName,
+        };
         use rustls::Error::{
             AlertReceived, InvalidCertificate, InvalidMessage, Other, PeerIncompatible,
         };
@@ -134,6 +136,10 @@ impl Fault {
             AlertReceived(ProtocolVersion) | PeerIncompatible(_) => {
                 format!("the server must offer TLS 1.2 or 1.3, with ECDHE and AES-GCM or ChaCha20 ({text})")
             }
+            AlertReceived(HandshakeFailure) => format!(
+                "the server has ended the handshake ({text}). It may need a client certificate: give \
+                 --tls-cert and --tls-key. Or its own key is none of plain RSA, P-256, P-384 and Ed25519"
+            ),
             AlertReceived(UnrecognisedName) => {
                 "the server does not know the host that was asked for: give its own with --tls-server-name".into()
             }

@@ -95,7 +95,7 @@ impl Verifier {
         }
         let Some(authorities) = &self.authorities else { return Ok(()) };
         check_dates(&leaf.fields, now)?;
-        if !authorities.vouch_by_themselves(leaf) {
+        if !authorities.vouch_by_themselves(leaf, now) {
             self.check_chain(leaf, &authorities.roots, now).map_err(|why| {
                 format!(
                     "no trusted CA vouches for it ({why}). It was issued by \"{}\". Give that CA, or a \
@@ -121,7 +121,9 @@ impl Verifier {
         });
         verified.map_err(|error| match error {
             _ if leaf.fields.issuer() == leaf.fields.subject() => "it is self-signed".into(),
-            _ if leaf.fields.version() == X509Version::V1 => "UnknownIssuer".into(),
+            _ if leaf.fields.version() == X509Version::V1 || leaf.fields.is_ca() => {
+                "UnknownIssuer, or a signature that is neither RSA, Ed25519, nor ECDSA with SHA-256 or SHA-384".into()
+            }
             Error::InvalidCertificate(why) => why.to_string(),
             other => other.to_string(),
         })
@@ -131,7 +133,7 @@ impl Verifier {
         let parsed = ParsedCertificate::try_from(leaf.der);
         let alternatives = alternative_names(&leaf.fields);
         let common = leaf.fields.subject().iter_common_name().filter_map(|it| it.as_str().ok());
-        let reads_common = alternatives.is_empty() && authorities.allow_common_names(leaf);
+        let reads_common = alternatives.is_empty() && authorities.set_no_limits_on_names(leaf);
         let common: Vec<String> = common.filter(|_| reads_common).map(String::from).collect();
         let is_named = |name: &ServerName| {
             parsed.as_ref().is_ok_and(|parsed| verify_server_name(parsed, name).is_ok())
@@ -153,24 +155,61 @@ impl Verifier {
 }
 
 impl Authorities {
-    /// The certificate is itself in the CA file, or is of version 1 and signed by one that is.
-    fn vouch_by_themselves(&self, leaf: &Leaf) -> bool {
-        let has_signed = |authority: X509Certificate| {
-            authority.subject() == leaf.fields.issuer()
-                && leaf.fields.verify_signature(Some(authority.public_key())).is_ok()
-        };
-        let is_version_1 = leaf.fields.version() == X509Version::V1;
-        self.private
-            .iter()
-            .any(|it| it == leaf.der || (is_version_1 && parse(it).is_ok_and(has_signed)))
+    /// The certificate is itself in the CA file, or is of a kind that rustls refuses and leads to one
+    /// that is.
+    fn vouch_by_themselves(&self, leaf: &Leaf, now: UnixTime) -> bool {
+        let fields = &leaf.fields;
+        let is_unusual = fields.version() == X509Version::V1 || fields.is_ca();
+        let may_serve = fields
+            .extended_key_usage()
+            .is_ok_and(|usage| usage.is_none_or(|it| it.value.server_auth));
+        self.private.contains(&leaf.der.clone().into_owned())
+            || (is_unusual
+                && may_serve
+                && self.set_no_limits_on_names(leaf)
+                && self.end_the_chain_of(leaf, now))
     }
 
-    /// A CA's limits on names are checked only against alternative names.
-    fn allow_common_names(&self, leaf: &Leaf) -> bool {
+    /// Follows the intermediates in the order in which TLS sends them.
+    fn end_the_chain_of(&self, leaf: &Leaf, now: UnixTime) -> bool {
+        let mut below = leaf.fields.clone();
+        for depth in 0.. {
+            if self.private.iter().any(|der| parse(der).is_ok_and(|root| has_signed(&root, &below)))
+            {
+                return true;
+            }
+            let next = leaf.intermediates.get(depth).and_then(|der| parse(der).ok());
+            match next.filter(|it| {
+                may_issue(it, depth) && check_dates(it, now).is_ok() && has_signed(it, &below)
+            }) {
+                Some(issuer) => below = issuer,
+                None => break,
+            }
+        }
+        false
+    }
+
+    /// They are the user's own, and have no name constraints, which only rustls can check.
+    fn set_no_limits_on_names(&self, leaf: &Leaf) -> bool {
         let limits_names =
             |der| parse(der).is_ok_and(|it| !matches!(it.name_constraints(), Ok(None)));
         !self.private.is_empty() && !self.private.iter().chain(leaf.intermediates).any(limits_names)
     }
+}
+
+fn has_signed(issuer: &X509Certificate, subject: &X509Certificate) -> bool {
+    issuer.subject() == subject.issuer()
+        && subject.verify_signature(Some(issuer.public_key())).is_ok()
+}
+
+/// `depth` is the number of intermediates below it.
+fn may_issue(certificate: &X509Certificate, depth: usize) -> bool {
+    let constraints = certificate.basic_constraints().ok().flatten().map(|it| it.value);
+    constraints
+        .is_some_and(|it| it.ca && it.path_len_constraint.is_none_or(|most| depth <= most as usize))
+        && certificate
+            .key_usage()
+            .is_ok_and(|usage| usage.is_none_or(|it| it.value.key_cert_sign()))
 }
 
 fn check_dates(certificate: &X509Certificate, now: UnixTime) -> Result<(), String> {

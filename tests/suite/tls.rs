@@ -216,3 +216,26 @@ fn nodes_that_are_listed_by_address_are_verified_against_the_urls_host() {
     crate::support::Raw::to(&sidecar.presence.listen.to_string()).send("SET a 1\n").until("+OK");
     assert_eq!(home.job("purge --all --execute")["changed"], 1);
 }
+
+#[test]
+fn an_unusual_certificate_is_followed_through_intermediates_that_are_cas() {
+    for (middle, leaf, status) in [
+        ("CA:TRUE", "", 0),
+        ("CA:TRUE", "-extfile leaf", 0),
+        ("CA:FALSE", "", 1),
+        ("CA:FALSE", "-extfile leaf", 1),
+    ] {
+        let home = Home::new();
+        issue(&home, "middle", &format!("basicConstraints={middle}"));
+        home.write("leaf", "basicConstraints=CA:TRUE");
+        openssl(&home, &format!(
+            "mv server.pem middle.pem; mv server.key middle.key
+             openssl req -new KEY -keyout server.key -subj /CN=localhost |
+               openssl x509 -req -CA middle.pem -CAkey middle.key -set_serial 2 {leaf} -out server.pem
+             cat middle.pem >> server.pem"
+        ));
+        let (_server, port) = serve_certificate(&home, "tls-auth-clients no");
+        purge(&home, port, "--tls-ca ca.pem").exits(status);
+        purge(&home, port, "--tls-ca impostor.pem").exits(1);
+    }
+}
