@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -187,9 +187,26 @@ async fn greet(socket: Socket, peer: &Endpoint, shared: &Shared) -> io::Result<S
     let stream = TcpStream::from_std(socket.into())?;
     tune(&stream)?;
     Ok(match &shared.acceptor {
-        Some(acceptor) => Box::new(acceptor.accept(stream).await?),
+        Some(acceptor) => {
+            Box::new(acceptor.accept(stream).await.inspect_err(|it| explain_refusal(peer, it))?)
+        }
         None => Box::new(stream),
     })
+}
+
+/// Only once, since anyone can cause it.
+fn explain_refusal(peer: &Endpoint, error: &io::Error) {
+    static FIRST: Once = Once::new();
+    if let Some(rustls::Error::InvalidCertificate(why)) =
+        error.get_ref().and_then(|it| it.downcast_ref())
+    {
+        FIRST.call_once(|| {
+            tracing::warn!(
+                "the certificate of the client {peer} is refused ({why}): it must be of X.509 version \
+                 3, and from --listen-ca. Further refusals are not logged"
+            );
+        });
+    }
 }
 
 async fn connect(client: &Client, shared: &Shared) -> io::Result<Stream> {
