@@ -86,6 +86,11 @@ pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Resu
     )?;
     let close_admin = admin::serve(admin_socket.into(), api)?;
     listeners.close_unclaimed();
+    if predecessor.is_some() && events.try_iter().any(|event| matches!(event, Event::Stop)) {
+        info!("told to stop before the takeover, so the running sidecar stays");
+        sidecar.stop(None, &events);
+        return Ok(());
+    }
     sidecar.publish_protection(&sidecar.config.rules.protect);
     upgrade::tell_systemd_we_serve();
     match handover::listen(&sidecar.config.state_dir) {
@@ -149,7 +154,7 @@ fn claim(config: &Config, start: Start) -> Result<(Option<Predecessor>, File, Li
         }
         (None, Start::Takeover) => {
             let (predecessor, lock, listeners) = Predecessor::ask(&config.state_dir)
-                .context("cannot take over from the running sidecar")?;
+                .context("cannot take over from the running sidecar, which may be stopping or have another successor")?;
             Ok((Some(predecessor), lock, listeners))
         }
     }
