@@ -227,18 +227,19 @@ impl Frame {
         let mut rest = self.content();
         let start = rest.try_get_u64_le().ok()?;
         let end = rest.try_get_u64_le().ok()?;
-        let exception = |mut bytes: &[u8]| {
+        let exception = |bytes: &[u8; EXCEPTION_BYTES]| {
+            let mut bytes = &bytes[..];
             let place = Place { frame: bytes.get_u64_le(), index: bytes.get_u32_le() };
             (place, if bytes.get_u8() == Fate::Kept as u8 { Fate::Kept } else { Fate::InDoubt })
         };
-        let exceptions = rest.chunks_exact(EXCEPTION_BYTES).map(exception).collect();
+        let exceptions = rest.as_chunks().0.iter().map(exception).collect();
         (start <= end).then_some(Outcome { frames: start..end, exceptions })
     }
 
     pub(super) fn voids(&self) -> impl Iterator<Item = Place> {
         let place =
             |mut bytes: &[u8]| Place { frame: bytes.get_u64_le(), index: bytes.get_u32_le() };
-        self.body.chunks_exact(12).map(place)
+        self.body.as_chunks::<12>().0.iter().map(move |bytes| place(bytes))
     }
 }
 

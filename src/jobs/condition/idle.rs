@@ -257,7 +257,7 @@ impl IdleClock {
             LfuData::Anywhere => 0,
         };
         let Some(now) = self.unix_seconds.map(|seconds| seconds + elapsed) else {
-            return vec![least..=CLOCK_WRAP];
+            return vec![RangeInclusive::new(least, CLOCK_WRAP)];
         };
         // A batch may wait a while between here and the server, so the latest minute lies ahead.
         let first_minute = (now - threshold as i64) / 60 - 1;

@@ -11,7 +11,7 @@ use crate::keys::Name;
 
 /// Reports put a title, a date or an Excel `sep=` line above the header.
 const MOST_TITLE_LINES: usize = 20;
-const DELIMITERS: [u8; 3] = [b',', b';', b'\t'];
+const DELIMITERS: [u8; 3] = *b",;\t";
 /// For a table of one column. No text has it.
 const NO_DELIMITER: u8 = 0;
 
