@@ -37,6 +37,8 @@ pub struct ProxySettings {
     pub may_expose: bool,
     /// It would take the place of a sidecar that may be working.
     pub is_successor: bool,
+    /// That sidecar has a working login.
+    pub must_log_in: bool,
     pub announced_host: Option<String>,
     pub threads: NonZeroUsize,
 }
@@ -87,8 +89,15 @@ impl Proxy {
         deployment: Arc<Deployment>,
         listeners: Arc<Listeners>,
     ) -> anyhow::Result<Arc<Self>> {
-        let ProxySettings { listen, tls, may_expose, is_successor, announced_host, threads } =
-            settings;
+        let ProxySettings {
+            listen,
+            tls,
+            may_expose,
+            is_successor,
+            must_log_in,
+            announced_host,
+            threads,
+        } = settings;
         let opened = listeners.open(&format!("proxy {listen}"), &listen);
         let (listener, address) = opened.with_context(|| format!("cannot listen on {listen}"))?;
         let clients = Arc::new(Clients::default());
@@ -118,7 +127,12 @@ impl Proxy {
             password_checks: Mutex::default(),
             doors: Mutex::default(),
         });
-        let topology = proxy.first_look(is_successor)?;
+        let found =
+            proxy.deployment.discover_within(if is_successor { Duration::MAX } else { FIRST_LOOK });
+        if is_successor {
+            proxy.check_succession(&found, must_log_in)?;
+        }
+        let topology = proxy.check_first_look(found)?;
         let way = topology
             .as_ref()
             .map_or_else(|| proxy.blind_way(), |topology| proxy.entry_way(topology));
@@ -196,16 +210,11 @@ impl Proxy {
         Arc::strong_count(&self.shared.doors) == 1 && self.shared.clients.count() == 0
     }
 
-    /// Refuses to start on a mistake. Only a successor also refuses on an outage.
-    fn first_look(&self, is_successor: bool) -> anyhow::Result<Option<Topology>> {
+    /// Refuses to start on a mistake, but not on an outage.
+    fn check_first_look(&self, found: Result<Topology, Fault>) -> anyhow::Result<Option<Topology>> {
         let upstream = &self.deployment.dialer().access().address;
-        let patience = if is_successor { Duration::MAX } else { FIRST_LOOK };
-        let found = self.deployment.discover_within(patience);
         if let Err(fault @ Fault::Rejected(_)) = &found {
             bail!("cannot use {upstream}: {fault}");
-        }
-        if is_successor && let Some(why) = self.outage(&found) {
-            bail!("cannot use {upstream}, so the running sidecar stays: {why}");
         }
         if let Err(fault) = &found {
             tracing::warn!("{upstream} cannot be used for jobs yet: {fault}");
@@ -225,17 +234,27 @@ impl Proxy {
         Ok(topology)
     }
 
-    fn outage(&self, found: &Result<Topology, Fault>) -> Option<String> {
+    fn check_succession(
+        &self,
+        found: &Result<Topology, Fault>,
+        must_log_in: bool,
+    ) -> anyhow::Result<()> {
         let dialer = self.deployment.dialer();
-        match found {
+        // A server that asks for a password is there for clients who have one.
+        let matters = |fault: &Fault| must_log_in || *fault != Fault::NeedsPassword;
+        let why = match found {
             Ok(topology) => unconfirmed_primary(topology).or_else(|| {
                 let server = &topology.members[0].endpoint;
                 let fault = dialer.connect(server, 0, "topology").err();
-                fault.filter(|it| *it != Fault::NeedsPassword).map(|it| format!("{server}: {it}"))
+                fault.filter(matters).map(|fault| format!("{server}: {fault}"))
             }),
-            // A server that asks for a password is there for clients who have one.
-            Err(Fault::NeedsPassword) if dialer.access().address.service.is_none() => None,
-            Err(fault) => Some(fault.to_string()),
+            Err(fault) => matters(fault).then(|| fault.to_string()),
+        };
+        match why {
+            Some(why) => {
+                bail!("cannot use {}, so the running sidecar stays: {why}", dialer.access().address)
+            }
+            None => Ok(()),
         }
     }
 

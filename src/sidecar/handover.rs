@@ -2,7 +2,7 @@
 //!
 //! 1. The old sidecar sends each listener and its lock, as a label in `LABEL` bytes with one
 //!    descriptor. An empty label ends them. Both then accept for a moment, so nobody is refused.
-//!    Behind Sentinel, one more label names the primary and its epoch.
+//!    One more descriptor is a pipe that holds a `Briefing`.
 //! 2. The successor sends one byte when it serves. If it fails before that, the old sidecar goes on.
 //! 3. If that byte is `WITH_TERMS`, a line follows. Where the old sidecar's own terms are the same,
 //!    it sends each client as a length with two descriptors, and then that many bytes of state.
@@ -16,6 +16,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::net::{
@@ -24,12 +25,13 @@ use rustix::net::{
 };
 use tracing::{info, warn};
 
+use super::briefing::Briefing;
 use crate::proxy::{Adoption, Detached, Listeners, Proxy, SNAPSHOT_FORMAT};
-use crate::upstream::{Address, Deployment, Endpoint, Topology};
+use crate::upstream::{Address, Deployment};
 
 const SOCKET: &str = "handover";
 const LOCK: &str = "lock";
-const PRIMARY: &str = "primary ";
+const BRIEFING: &str = "briefing";
 const LABEL: usize = 512;
 const WITH_TERMS: u8 = 2;
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -44,23 +46,9 @@ pub(super) fn terms(proxy: &Proxy, upstream: &Address) -> Option<String> {
     serde_json::to_string(&terms).ok().filter(|_| proxy.can_detach())
 }
 
-/// Short enough for a label, however many sentinels there are.
-fn place_of(upstream: &Address) -> u32 {
-    let place = serde_json::to_vec(&(&upstream.endpoints, &upstream.service));
-    crc32fast::hash(&place.unwrap_or_default())
-}
-
-fn primary_label(deployment: &Deployment) -> Option<String> {
-    let upstream = &deployment.dialer().access().address;
-    let primary = deployment.last_known().filter(|_| upstream.service.is_some())?.members.remove(0);
-    let json = serde_json::to_string(&(place_of(upstream), primary.endpoint, primary.epoch));
-    Some(format!("{PRIMARY}{}", json.ok()?))
-}
-
 pub(super) struct Predecessor {
     stream: UnixStream,
-    /// Which sentinels it asks, and the latest primary and epoch that they have told it.
-    primary: Option<(u32, Endpoint, u64)>,
+    pub briefing: Briefing,
 }
 
 impl Predecessor {
@@ -74,17 +62,9 @@ impl Predecessor {
             received.insert(label, descriptor);
         }
         let lock = received.remove(LOCK).ok_or_else(|| io::Error::other("it is stopping"))?;
-        let primary = received.keys().find_map(|label| label.strip_prefix(PRIMARY));
-        let primary = primary.and_then(|json| serde_json::from_str(json).ok());
-        Ok((Self { stream, primary }, lock.into(), Listeners::inheriting(received)))
-    }
-
-    /// What it knows of the primary behind `upstream`, so that a stale sentinel cannot mislead us.
-    pub(super) fn topology_of(&self, upstream: &Address) -> Option<Topology> {
-        let (_, primary, epoch) = self.primary.as_ref().filter(|it| it.0 == place_of(upstream))?;
-        let mut topology = Topology::single(primary.clone());
-        topology.members[0].epoch = *epoch;
-        Some(topology)
+        let read = |pipe| serde_json::from_reader(BufReader::new(File::from(pipe))).ok();
+        let briefing = received.remove(BRIEFING).and_then(read).unwrap_or_default();
+        Ok((Self { stream, briefing }, lock.into(), Listeners::inheriting(received)))
     }
 
     /// Returns once the old sidecar has passed all the clients that it will.
@@ -132,18 +112,29 @@ pub(super) struct Successor {
     terms: String,
 }
 
+/// What a sidecar has to give.
+pub(super) struct Estate {
+    pub lock: Arc<File>,
+    pub listeners: Arc<Listeners>,
+    pub proxy: Arc<Proxy>,
+    pub deployment: Arc<Deployment>,
+}
+
+impl Estate {
+    fn descriptors(&self) -> io::Result<Vec<(String, OwnedFd)>> {
+        let (briefing, mut writer) = io::pipe()?;
+        writer.write_all(&serde_json::to_vec(&Briefing::of(&self.proxy, &self.deployment))?)?;
+        let mut labelled = self.listeners.share()?;
+        labelled.push((BRIEFING.into(), briefing.into()));
+        labelled.push((LOCK.into(), self.lock.try_clone()?.into()));
+        Ok(labelled)
+    }
+}
+
 impl Successor {
-    pub(super) fn wait_for(
-        listener: &UnixListener,
-        lock: &File,
-        listeners: &Listeners,
-        deployment: &Deployment,
-    ) -> Self {
+    pub(super) fn wait_for(listener: &UnixListener, estate: &Estate) -> Self {
         loop {
-            match listener
-                .accept()
-                .and_then(|(stream, _)| Self::greet(stream, lock, listeners, deployment))
-            {
+            match listener.accept().and_then(|(stream, _)| Self::greet(stream, estate)) {
                 Ok(successor) => return successor,
                 Err(error) => {
                     warn!("a takeover did not complete, so this sidecar goes on: {error}")
@@ -153,19 +144,10 @@ impl Successor {
         }
     }
 
-    fn greet(
-        mut stream: UnixStream,
-        lock: &File,
-        listeners: &Listeners,
-        deployment: &Deployment,
-    ) -> io::Result<Self> {
+    fn greet(mut stream: UnixStream, estate: &Estate) -> io::Result<Self> {
         stream.set_read_timeout(Some(TIMEOUT))?;
         stream.set_write_timeout(Some(SEND_TIMEOUT))?;
-        let mut labelled = listeners.share()?;
-        for label in primary_label(deployment).into_iter().chain([LOCK.into()]) {
-            labelled.push((label, lock.try_clone()?.into()));
-        }
-        for (label, socket) in labelled {
+        for (label, socket) in estate.descriptors()? {
             let mut padded = label.into_bytes();
             padded.resize(LABEL, 0);
             send(&stream, &padded, &[socket])?;

@@ -10,7 +10,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR2};
 use tracing::{info, warn};
 
-use super::handover::{self, Predecessor, Successor};
+use super::handover::{self, Estate, Predecessor, Successor};
 use super::logging::Logging;
 use super::{allocator, upgrade};
 use crate::admin::{self, Api, Presence};
@@ -95,11 +95,14 @@ pub fn serve(flags: Flags, config: Config, access: Access, start: Start) -> Resu
     upgrade::tell_systemd_we_serve();
     match handover::listen(&sidecar.config.state_dir) {
         Ok(listener) => {
-            let lock = lock.clone();
-            let deployment = sidecar.manager.deployment().clone();
+            let estate = Estate {
+                lock: lock.clone(),
+                listeners,
+                proxy: sidecar.proxy.clone(),
+                deployment: sidecar.manager.deployment().clone(),
+            };
             std::thread::spawn(move || {
-                let successor = Successor::wait_for(&listener, &lock, &listeners, &deployment);
-                notify.send(Event::Succeeded(successor))
+                notify.send(Event::Succeeded(Successor::wait_for(&listener, &estate)))
             });
         }
         Err(error) => warn!("no other sidecar will be able to take over from this one: {error}"),
@@ -153,8 +156,10 @@ fn claim(config: &Config, start: Start) -> Result<(Option<Predecessor>, File, Li
             )
         }
         (None, Start::Takeover) => {
+            info!("asking the running sidecar to hand over");
             let (predecessor, lock, listeners) = Predecessor::ask(&config.state_dir)
                 .context("cannot take over from the running sidecar, which may be stopping or have another successor")?;
+            predecessor.briefing.check_descriptors().context("cannot take over")?;
             Ok((Some(predecessor), lock, listeners))
         }
     }
@@ -171,7 +176,7 @@ impl Sidecar {
     ) -> Result<Self> {
         let serve = &config.serve;
         let upstream = access.address.clone();
-        let known = predecessor.and_then(|predecessor| predecessor.topology_of(&upstream));
+        let known = predecessor.and_then(|predecessor| predecessor.briefing.topology_of(&upstream));
         let deployment = Deployment::new(Dialer::new(access)?, config.tuning(Target::Auto), known);
         let deployment = Arc::new(deployment);
         let settings = ProxySettings {
@@ -179,6 +184,7 @@ impl Sidecar {
             tls: server_config(&serve.tls)?,
             may_expose: serve.allow_public || serve.tls.ca.is_some(),
             is_successor: predecessor.is_some(),
+            must_log_in: predecessor.is_some_and(|it| it.briefing.has_logged_in()),
             announced_host: serve.announce_host.clone(),
             threads: serve.threads,
         };

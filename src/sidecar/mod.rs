@@ -1,6 +1,7 @@
 //! `slacktide serve`: puts the proxy, the jobs and the admin port together, and ends them in order.
 
 mod allocator;
+mod briefing;
 mod handover;
 mod lifecycle;
 mod logging;

@@ -35,7 +35,7 @@ pub struct Tuning {
 }
 
 impl Deployment {
-    /// `known` is what an earlier process has learned from the same sentinels.
+    /// `known` is what an earlier process has learned of the same deployment.
     pub fn new(dialer: Dialer, tuning: Tuning, known: Option<Topology>) -> Self {
         let scouts = Arc::new(Scouts::new(Arc::new(dialer)));
         Self {

@@ -34,9 +34,10 @@ pub struct Topology {
     pub is_failing_over: bool,
 }
 
-impl Topology {
-    pub fn single(endpoint: Endpoint) -> Self {
-        let member = Member {
+impl Member {
+    /// A primary that has every key.
+    pub fn sole(endpoint: Endpoint) -> Self {
+        Self {
             id: String::new(),
             alias: endpoint.clone(),
             endpoint,
@@ -45,8 +46,17 @@ impl Topology {
             slots: Slots::all(),
             moving: Slots::default(),
             is_failing: false,
-        };
-        Self { members: vec![member], is_cluster: false, is_failing_over: false }
+        }
+    }
+}
+
+impl Topology {
+    pub fn of(members: Vec<Member>, is_cluster: bool) -> Self {
+        Self { members, is_cluster, is_failing_over: false }
+    }
+
+    pub fn single(endpoint: Endpoint) -> Self {
+        Self::of(vec![Member::sole(endpoint)], false)
     }
 
     /// The cluster as the node at `asked` sees it.
@@ -103,7 +113,7 @@ impl Topology {
             };
             members.insert(if has_flag("myself") { 0 } else { members.len() }, member);
         }
-        (!members.is_empty()).then_some(Self { members, is_cluster: true, is_failing_over: false })
+        (!members.is_empty()).then(|| Self::of(members, true))
     }
 }
 

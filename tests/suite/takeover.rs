@@ -119,7 +119,7 @@ fn a_connection_goes_on_from_any_state() {
 
 #[test]
 fn a_clusters_clients_keep_their_connections_and_their_redirects() {
-    let (cluster, home) = (Cluster::new(), Home::new());
+    let (mut cluster, home) = (Cluster::with("cluster-require-full-coverage no"), Home::new());
     let mut sidecar = home.serve(&cluster.upstream());
     let mut client = Raw::to(&sidecar.presence.listen.to_string());
     let before = client.send("GET a\n").until("\r\n");
@@ -128,6 +128,9 @@ fn a_clusters_clients_keep_their_connections_and_their_redirects() {
     redirected.send("SET a 1\n").until("+OK\r\n");
     take_over(&home, &mut sidecar, &cluster.upstream());
     assert_eq!(client.send("GET a\n").until("\r\n"), before);
+    // The URL names this node.
+    cluster.nodes[1].process.kill();
+    take_over(&home, &mut sidecar, &cluster.upstream());
     redirected.send("GET a\n").until("1\r\n1\r\n");
 }
 
@@ -146,6 +149,19 @@ fn a_successor_that_cannot_reach_its_upstream_displaces_nobody() {
     assert_eq!(try_call(&mut client, "INCR n"), Ok(1));
     assert_eq!(try_call(&mut stack.client(), "INCR n"), Ok(2));
     assert_eq!(stack.job("status")["is_stopping"], false);
+}
+
+#[test]
+fn a_successor_with_no_login_or_too_few_descriptors_displaces_nobody() {
+    let (server, home) = (server("requirepass pw"), Home::new());
+    let sidecar = home.serve(&format!("--upstream redis://:pw@{}", server.address()));
+    let mut clients = [(); 40].map(|()| Raw::to(&sidecar.presence.listen.to_string()));
+    clients.iter_mut().for_each(|client| drop(client.send("AUTH pw\n").until("+OK\r\n")));
+    let serve = "serve --takeover --listen 127.0.0.1:0 --admin 127.0.0.1:0 --upstream";
+    home.run(&format!("{serve} {}", server.address())).exits(1).says("needs a password");
+    let mut limited = home.limited("-n 64", &format!("{serve} redis://:pw@{}", server.address()));
+    crate::support::Running::start(&mut limited).finish().exits(1).says("descriptors");
+    clients.iter_mut().for_each(|client| drop(client.send("PING\n").until("+PONG\r\n")));
 }
 
 #[test]
