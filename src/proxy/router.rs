@@ -100,6 +100,9 @@ impl Proxy {
         } = settings;
         let opened = listeners.open(&format!("proxy {listen}"), &listen);
         let (listener, address) = opened.with_context(|| format!("cannot listen on {listen}"))?;
+        if deployment.dialer().access().address.endpoints.iter().any(|it| it.leads_to(&address)) {
+            bail!("the upstream is this sidecar's own listener, {address}: name the server itself");
+        }
         let clients = Arc::new(Clients::default());
         let shared = Arc::new(Shared {
             workers: Workers::start(threads)?,

@@ -1,7 +1,7 @@
 //! Where one socket is.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -25,6 +25,22 @@ impl Endpoint {
     /// Whether a listener bound to this address can be reached from another machine.
     pub fn is_public(&self) -> bool {
         matches!(self, Self::Tcp { host, .. } if !host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback()))
+    }
+
+    /// Whether dialling this reaches a listener on this machine that is bound to `listener`.
+    pub fn leads_to(&self, listener: &Self) -> bool {
+        match (self, listener) {
+            (Self::Tcp { host, port }, Self::Tcp { host: bound, port: bound_port })
+                if port == bound_port =>
+            {
+                let Ok(bound) = bound.parse::<IpAddr>() else { return false };
+                let is_bound = |it: SocketAddr| {
+                    it.ip() == bound || (bound.is_unspecified() && it.ip().is_loopback())
+                };
+                (&host[..], *port).to_socket_addrs().is_ok_and(|mut found| found.any(is_bound))
+            }
+            _ => self == listener,
+        }
     }
 
     /// Where a listener bound to this address is reached from its own machine.

@@ -195,3 +195,11 @@ fn a_loopback_listener_does_not_open_a_private_socket_to_every_local_user() {
     server.run("CONFIG SET requirepass s3cret");
     assert!(ping_through("").starts_with("-NOAUTH"));
 }
+
+#[test]
+fn a_sidecar_is_not_its_own_upstream() {
+    let port = slacktide::demo::free_port();
+    let flags =
+        format!("--upstream localhost:{port} --listen 127.0.0.1:{port} --admin 127.0.0.1:0");
+    Home::new().run(&format!("serve {flags}")).exits(1).says("own listener");
+}
