@@ -28,7 +28,7 @@ pub enum Exposure {
 impl Exposure {
     pub(super) fn of(listener: &Endpoint, access: &Access) -> Option<Self> {
         match (listener, &access.address.endpoints[0]) {
-            (Endpoint::Unix(_), _) => None,
+            (Endpoint::Unix(path), _) if !is_open_to_all(path) => None,
             _ if listener.is_public() => Some(Self::PublicListener),
             (_, Endpoint::Unix(path)) => (!is_open_to_all(path)).then_some(Self::PrivateSocket),
             _ => access.tls.files.cert.is_some().then_some(Self::ClientCertificate),
@@ -39,7 +39,7 @@ impl Exposure {
         match self {
             Self::PublicListener => "Set a password, listen on loopback, or pass --allow-public",
             Self::PrivateSocket | Self::ClientCertificate => {
-                "Set a password, use --listen unix:///PATH or --listen-ca, or pass --allow-public"
+                "Set a password, listen on a private Unix socket or with --listen-ca, or pass --allow-public"
             }
         }
     }
@@ -156,7 +156,12 @@ impl Check {
 
     fn ask(&mut self, mut connection: BlockingConnection) -> Result<(), Fault> {
         let sent = Instant::now();
-        match connection.call::<()>(&["PING"]) {
+        let answer = match connection.call::<()>(&["PING"]) {
+            // That comes before the password is asked for.
+            Err(Fault::UnknownCommand(_)) => connection.call(&["SCAN", "0", "COUNT", "1"]),
+            answer => answer,
+        };
+        match answer {
             Err(Fault::NeedsPassword) => {
                 connection.set_patience(PATIENCE)?;
                 self.verdict = Verdict::NeedsPassword;

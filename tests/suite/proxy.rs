@@ -203,3 +203,26 @@ fn a_sidecar_is_not_its_own_upstream() {
         format!("--upstream localhost:{port} --listen 127.0.0.1:{port} --admin 127.0.0.1:0");
     Home::new().run(&format!("serve {flags}")).exits(1).says("own listener");
 }
+
+#[test]
+fn nor_does_a_unix_listener_that_is_open_to_all() {
+    let folder = tempfile::tempdir_in("/tmp").unwrap();
+    std::fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    let [inner, outer] =
+        ["inner", "outer"].map(|name| folder.path().join(name).display().to_string());
+    let _server = server(&format!("unixsocket {inner}\nunixsocketperm 700"));
+    let serve =
+        format!("serve --upstream unix://{inner} --listen unix://{outer} --admin 127.0.0.1:0");
+    let home = Home::new();
+    crate::support::Running::start(&mut home.limited("-c 0; umask 0", &serve))
+        .finish()
+        .exits(1)
+        .says("private socket");
+}
+
+#[test]
+fn a_server_with_no_ping_is_still_seen_to_need_a_password() {
+    let (server, home) = (server("requirepass s3cret\nrename-command PING ''"), Home::new());
+    let sidecar = home.serve(&format!("--upstream {} --listen 0.0.0.0:0", server.address()));
+    Raw::to(&sidecar.presence.listen.reachable().to_string()).send("AUTH s3cret\n").until("+OK");
+}
