@@ -68,8 +68,8 @@ pub(super) struct Clients {
     accepted: AtomicU64,
     pub turned_away: AtomicU64,
     is_draining: AtomicBool,
-    /// The only server that may have clients. It is locked after `open`.
-    confined_to: Mutex<Option<Endpoint>>,
+    /// The only servers that may have clients. It is locked after `open`.
+    confined_to: Mutex<Option<Vec<Endpoint>>>,
     /// Where clients go once a successor takes them.
     successor: OnceLock<mpsc::Sender<Detached>>,
     /// For each server, how it sees the connection that checks for its password.
@@ -135,14 +135,14 @@ impl Clients {
     }
 
     /// Cuts the clients of other servers, also those that are just arriving. `switch` sends new ones
-    /// to `server`, in the same step.
-    pub(super) fn confine_to(&self, server: &Endpoint, switch: impl FnOnce()) {
+    /// to `servers`, in the same step.
+    pub(super) fn confine_to(&self, servers: &[Endpoint], switch: impl FnOnce()) {
         let mut confined_to = self.confined_to.lock();
         switch();
-        let is_news = confined_to.replace(server.clone()).as_ref() != Some(server);
+        let is_news = confined_to.replace(servers.into()).as_deref() != Some(servers);
         drop(confined_to);
         if is_news {
-            self.cut(|client| client.server != *server);
+            self.cut(|client| !servers.contains(&client.server));
         }
     }
 
@@ -194,7 +194,8 @@ impl Seat {
         waker: Waker,
     ) -> Arc<Client> {
         let mut open = self.clients.open.lock();
-        let is_cut = self.clients.confined_to.lock().as_ref().is_some_and(|only| *only != server);
+        let is_cut =
+            self.clients.confined_to.lock().as_ref().is_some_and(|only| !only.contains(&server));
         let client = Arc::new(Client {
             number: self.number,
             peer,

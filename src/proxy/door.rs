@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use socket2::Socket;
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use super::connection::{self, Shared};
 use super::socket::Acceptor;
@@ -31,6 +31,8 @@ pub(super) type Way = Result<Route, String>;
 pub(super) struct Door {
     pub address: Endpoint,
     way: Arc<Mutex<Way>>,
+    /// While it is set, new clients wait in the backlog.
+    is_held: watch::Sender<bool>,
     closed: Arc<Notify>,
 }
 
@@ -41,7 +43,9 @@ impl Door {
         way: Way,
         shared: &Arc<Shared>,
     ) -> io::Result<Self> {
-        let door = Self { address, way: Arc::new(Mutex::new(way)), closed: Arc::default() };
+        let (is_held, held) = watch::channel(false);
+        let door =
+            Self { address, way: Arc::new(Mutex::new(way)), is_held, closed: Arc::default() };
         let runtime = shared.workers.next();
         let _context = runtime.enter();
         let listener = Acceptor::new(listener)?;
@@ -52,7 +56,7 @@ impl Door {
             let _accepting = accepting;
             tokio::select! {
                 () = closed.notified() => {}
-                () = accept(&listener, &way, &shared) => {}
+                () = accept(&listener, &way, held, &shared) => {}
             }
         });
         Ok(door)
@@ -74,6 +78,10 @@ impl Door {
         }
     }
 
+    pub(super) fn set_held(&self, is_held: bool) {
+        self.is_held.send_replace(is_held);
+    }
+
     /// Why clients are turned away, if they are.
     pub(super) fn refusal(&self) -> Option<String> {
         self.way.lock().as_ref().err().cloned()
@@ -86,12 +94,18 @@ impl Drop for Door {
     }
 }
 
-async fn accept(listener: &Acceptor, way: &Mutex<Way>, shared: &Arc<Shared>) {
+async fn accept(
+    listener: &Acceptor,
+    way: &Mutex<Way>,
+    mut held: watch::Receiver<bool>,
+    shared: &Arc<Shared>,
+) {
     let mut is_failing = false;
     loop {
         match listener.accept().await {
             Ok((socket, peer)) => {
                 is_failing = false;
+                held.wait_for(|is_held| !is_held).await.ok();
                 let session = connection::run(
                     socket,
                     peer,

@@ -332,10 +332,14 @@ impl Proxy {
         let ways: Vec<Way> =
             nodes.iter().map(|member| self.way_to(&member.endpoint, true)).collect();
         let Some(doors) = &mut *self.doors.lock() else { return };
-        let switch = || doors.entry.lead_to(entry_way);
+        let switch = || {
+            doors.entry.lead_to(entry_way);
+            doors.entry.set_held(topology.is_promoting);
+        };
         // After a Sentinel failover, the old primary may go on taking writes that will be lost.
         match self.deployment.dialer().access().address.service {
-            Some(_) => self.shared.clients.confine_to(&members[0], switch),
+            Some(_) if topology.is_promoting => self.shared.clients.confine_to(&[], switch),
+            Some(_) => self.shared.clients.confine_to(&members, switch),
             None => switch(),
         }
         self.password_checks.lock().retain(&members, &self.shared.clients);

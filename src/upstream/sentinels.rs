@@ -16,12 +16,17 @@ use super::{BlockingConnection, Connection, Endpoint, Fault, Topology, pack};
 /// Once one sentinel has answered, how long the others and the primary are waited for.
 const PATIENCE: Duration = Duration::from_millis(300);
 
+/// A sentinel notices a promotion within a second. One that takes longer may be given up.
+const LONGEST_PROMOTION: Duration = Duration::from_secs(3);
+const PROMOTING: [&str; 3] = ["select_slave", "send_slaveof_noone", "wait_promotion"];
+
 /// What one sentinel believes.
 #[derive(Debug, Clone, PartialEq, Eq)]
 struct View {
     primary: Endpoint,
     epoch: u64,
     is_failing_over: bool,
+    is_promoting: bool,
 }
 
 type Answer = (Endpoint, Result<View, Fault>);
@@ -37,6 +42,7 @@ pub(super) struct Sentinels {
     failing: BTreeSet<Endpoint>,
     role_check: Option<RoleCheck>,
     has_warned: bool,
+    promoting_since: Option<Instant>,
 }
 
 /// Asks the server that the sentinels name what it is, until it says that it is a primary.
@@ -59,6 +65,7 @@ impl Sentinels {
             failing: BTreeSet::new(),
             role_check: None,
             has_warned: false,
+            promoting_since: None,
         }
     }
 
@@ -77,6 +84,11 @@ impl Sentinels {
 
         let mut topology = Topology::single(primary.clone());
         topology.is_failing_over = views.iter().any(|view| view.is_failing_over);
+        let is_promoting = views.iter().any(|view| view.is_promoting && view.primary == *primary);
+        self.promoting_since =
+            is_promoting.then(|| self.promoting_since.unwrap_or_else(Instant::now));
+        topology.is_promoting =
+            self.promoting_since.is_some_and(|since| since.elapsed() < LONGEST_PROMOTION);
         topology.members[0].epoch = epoch;
         topology.members[0].is_failing = self.denies_being_primary(primary);
         Ok(topology)
@@ -219,6 +231,7 @@ fn view(connection: &mut dyn Connection, service: &str) -> Result<View, Fault> {
         primary: Endpoint::tcp(&host, port),
         epoch: epoch.ok_or_else(|| Fault::unexpected("SENTINEL MASTER"))?,
         is_failing_over: text("flags").is_some_and(|flags| flags.contains("failover_in_progress")),
+        is_promoting: text("failover-state").is_some_and(|state| PROMOTING.contains(&&state[..])),
     })
 }
 
@@ -231,7 +244,12 @@ mod tests {
     use crate::testing::seeded;
 
     fn view(port: u16, epoch: u64) -> View {
-        View { primary: Endpoint::tcp("h", port), epoch, is_failing_over: false }
+        View {
+            primary: Endpoint::tcp("h", port),
+            epoch,
+            is_failing_over: false,
+            is_promoting: false,
+        }
     }
 
     proptest! {

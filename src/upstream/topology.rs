@@ -32,6 +32,8 @@ pub struct Topology {
     pub is_cluster: bool,
     /// Sentinels are replacing the primary, so what is written to it now may be lost.
     pub is_failing_over: bool,
+    /// They are promoting a replica and have not named it yet, so those writes will be lost.
+    pub is_promoting: bool,
 }
 
 impl Member {
@@ -52,7 +54,7 @@ impl Member {
 
 impl Topology {
     pub fn of(members: Vec<Member>, is_cluster: bool) -> Self {
-        Self { members, is_cluster, is_failing_over: false }
+        Self { members, is_cluster, is_failing_over: false, is_promoting: false }
     }
 
     pub fn single(endpoint: Endpoint) -> Self {

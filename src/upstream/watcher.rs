@@ -114,6 +114,10 @@ impl Board {
             state = self.state.lock();
             let had_trouble = state.trouble().is_some();
             state.known = found.clone().ok().or(known);
+            if let Some(known) = state.known.as_mut().filter(|_| found.is_err()) {
+                // Clients must not wait for sentinels that no longer answer.
+                known.is_promoting = false;
+            }
             state.latest = found;
             state.ended += 1;
             if let Some(trouble) = state.trouble().filter(|_| !had_trouble) {

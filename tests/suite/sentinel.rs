@@ -63,7 +63,7 @@ fn after_a_sentinel_failover_clients_and_jobs_reach_the_new_primary() {
         try_call::<()>(&mut sentinel.connect().unwrap(), "SENTINEL FAILOVER main").is_ok()
     });
     before.rest();
-    Raw::to(&proxy).send("INFO server\n").until(&format!("tcp_port:{}", replica.port));
+    eventually("the new primary", || port_behind(&sidecar) == Some(replica.port));
     home.job("watch 1");
     assert_eq!(replica.size(), 100);
 }
@@ -151,4 +151,22 @@ fn sentinels_can_have_a_password_of_their_own() {
         .says("refuses the password");
     let dry_run = home.job(&format!("{purge} --sentinel-password-file sentinels"));
     home.job(&format!("apply {}", dry_run["id"]));
+}
+
+#[test]
+fn no_write_reaches_the_old_primary_while_a_replica_is_promoted() {
+    let (old, home) = (server(""), Home::new());
+    // The sentinel's order is lost on it, so the promotion lasts until the test ends it.
+    let new = replica_of(&old, "rename-command SLAVEOF x-SLAVEOF\nrename-command REPLICAOF ''");
+    let sentinel = sentinel_of(&old, "");
+    let sidecar = home.serve(&upstream(&[&sentinel]));
+    let mut app = Raw::to(&sidecar.presence.listen.to_string());
+    app.send("PING\n").until("+PONG\r\n");
+    fail_over(&sentinel);
+    assert_eq!(app.rest(), "");
+    assert_eq!(sentinel.call::<(String, u16)>("SENTINEL GET-MASTER-ADDR-BY-NAME main").1, old.port);
+    // A promotion that does not come keeps clients waiting only so long.
+    assert_eq!(port_behind(&sidecar), Some(old.port));
+    new.run("x-SLAVEOF NO ONE");
+    eventually("the new primary", || port_behind(&sidecar) == Some(new.port));
 }
