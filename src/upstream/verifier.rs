@@ -7,6 +7,10 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use rustls::CertificateError::{
+    InvalidPurpose, InvalidPurposeContext, UnsupportedSignatureAlgorithmContext,
+    UnsupportedSignatureAlgorithmForPublicKeyContext,
+};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{
@@ -21,6 +25,9 @@ use serde::{Deserialize, Serialize};
 use x509_parser::prelude::{FromDer, GeneralName, X509Certificate, X509Version};
 
 use crate::units::serde_as_text;
+
+const UNUSUAL_SIGNATURE: &str =
+    "a signature that is none of plain RSA, Ed25519, and P-256 or P-384 with SHA-256 or SHA-384";
 
 /// The SHA-256 of a certificate.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,14 +103,7 @@ impl Verifier {
         let Some(authorities) = &self.authorities else { return Ok(()) };
         check_dates(&leaf.fields, now)?;
         if !authorities.vouch_by_themselves(leaf, now) {
-            self.check_chain(leaf, &authorities.roots, now).map_err(|why| {
-                format!(
-                    "no trusted CA vouches for it ({why}). It was issued by \"{}\". Give that CA, or a \
-                     self-signed certificate itself, with --tls-ca. If there is none to be had, pass \
-                     --tls-pin {pin} once you have checked that, or --tls-insecure",
-                    leaf.fields.issuer()
-                )
-            })?;
+            self.check_chain(leaf, &authorities.roots, now)?;
         }
         self.check_name(leaf, authorities)
     }
@@ -119,24 +119,50 @@ impl Verifier {
                 algorithms,
             )
         });
-        verified.map_err(|error| match error {
+        let Err(error) = verified else { return Ok(()) };
+        let instead = format!(
+            "pass --tls-pin {} once you have checked that, or --tls-insecure",
+            Pin::of(leaf.der)
+        );
+        let why = match error {
             _ if leaf.fields.issuer() == leaf.fields.subject() => "it is self-signed".into(),
             _ if leaf.fields.version() == X509Version::V1 || leaf.fields.is_ca() => {
-                "UnknownIssuer, or a signature that is neither RSA, Ed25519, nor ECDSA with SHA-256 or SHA-384".into()
+                format!("UnknownIssuer, or {UNUSUAL_SIGNATURE}")
+            }
+            Error::InvalidCertificate(
+                UnsupportedSignatureAlgorithmContext { .. }
+                | UnsupportedSignatureAlgorithmForPublicKeyContext { .. },
+            ) => {
+                return Err(format!(
+                    "its chain has {UNUSUAL_SIGNATURE}. Have it signed anew, or {instead}"
+                ));
+            }
+            Error::InvalidCertificate(InvalidPurpose | InvalidPurposeContext { .. }) => {
+                return Err(format!(
+                    "it is not meant for a server. Have it issued with serverAuth, or {instead}"
+                ));
             }
             Error::InvalidCertificate(why) => why.to_string(),
             other => other.to_string(),
-        })
+        };
+        Err(format!(
+            "no trusted CA vouches for it ({why}). It was issued by \"{}\". Give that CA, or a \
+             self-signed certificate itself, with --tls-ca. If there is none to be had, {instead}",
+            leaf.fields.issuer()
+        ))
     }
 
     fn check_name(&self, leaf: &Leaf, authorities: &Authorities) -> Result<(), String> {
         let parsed = ParsedCertificate::try_from(leaf.der);
         let alternatives = alternative_names(&leaf.fields);
         let common = leaf.fields.subject().iter_common_name().filter_map(|it| it.as_str().ok());
-        let reads_common = alternatives.is_empty() && authorities.set_no_limits_on_names(leaf);
+        let is_private = authorities.set_no_limits_on_names(leaf);
+        let reads_common = is_private && alternatives.is_empty();
         let common: Vec<String> = common.filter(|_| reads_common).map(String::from).collect();
         let is_named = |name: &ServerName| {
             parsed.as_ref().is_ok_and(|parsed| verify_server_name(parsed, name).is_ok())
+                // An address is often written as a DNS name.
+                || (is_private && alternatives.iter().any(|it| *it == name.to_str()))
                 || common.iter().any(|common| covers(common, &name.to_str()))
         };
         if self.names.iter().any(is_named) {

@@ -239,3 +239,18 @@ fn an_unusual_certificate_is_followed_through_intermediates_that_are_cas() {
         purge(&home, port, "--tls-ca impostor.pem").exits(1);
     }
 }
+
+#[test]
+fn an_address_may_be_written_as_a_dns_name_and_a_clients_certificate_is_named_as_such() {
+    for (extensions, status, text) in [
+        ("subjectAltName=DNS:127.0.0.1", 0, "keys"),
+        ("subjectAltName=IP:127.0.0.1\nextendedKeyUsage=clientAuth", 1, "not meant for a server"),
+    ] {
+        let home = Home::new();
+        issue(&home, "node", extensions);
+        let (_server, port) = serve_certificate(&home, "tls-auth-clients no");
+        home.run(&format!("purge --all --upstream rediss://127.0.0.1:{port} --tls-ca ca.pem"))
+            .exits(status)
+            .says(text);
+    }
+}
