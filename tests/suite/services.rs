@@ -175,6 +175,13 @@ fn every_job_works_on_kvrocks() {
     let home = run_every_job(&address, "");
     assert_refused(&home, &address, "--larger-than 1", "needs MEMORY USAGE");
     assert_refused(&home, &address, "--idle-over 1s", "--idle-over cannot tell");
+    home.run(&format!("purge --all --larger-than 1 --upstream {address}"))
+        .exits(1)
+        .says("needs MEMORY USAGE");
+    try_call::<String>(&mut connect(&format!("redis://{address}")), "XADD live:stream * a 1")
+        .unwrap();
+    let purge = format!("purge --all --execute --backup all --json --upstream {address}");
+    assert_eq!(home.run(&purge).exits(1).says("cannot DUMP").json()["changed"], 100);
 }
 
 #[test]

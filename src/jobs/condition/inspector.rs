@@ -200,6 +200,10 @@ fn value_of(reply: Reply, command: &str) -> Result<Result<Value, Outcome>, Inter
             format!("this job needs {command}, which the server forbids: {why}"),
         )
         .into()),
+        Err(Fault::Other(why)) => Err(Failure::Unsupported(format!(
+            "this job needs {command}, which the server refuses: {why}"
+        ))
+        .into()),
         Err(fault) => Err(fault.into()),
     }
 }

@@ -78,6 +78,8 @@ impl SampleRun {
         } else {
             tally.returned - tally.missing
         };
+        // Kvrocks says 0 until it is asked to count, and then every key has been looked at.
+        let keys = if keys == 0 { sampled } else { keys };
         std::mem::take(&mut *self.survey.lock()).into_report(
             design,
             keys,

@@ -1,7 +1,8 @@
 -- Copies the keys that are taken. After the letters come the expiry, memory and DUMP of each t, and
 -- the expiry and value of each p, and the size of each g.
 --
--- More letters: p taken as a plain string, g too large to copy, a left for another call.
+-- More letters: p taken as a plain string, g too large to copy, u of a type that cannot be dumped,
+-- a left for another call.
 local largest_copy, longest_plain = tonumber(option.largest_copy), tonumber(option.longest_plain)
 -- One call copies about this many bytes at most, so that large keys do not add up to a stall.
 local bytes_left = 65536
@@ -57,6 +58,7 @@ local function copy(key, index)
   if size > largest_copy then return too_large(size) end
   local dump = try('DUMP', key)
   if not dump then return 'm' end
+  if type(dump) == 'table' and string.find(dump.err, 'supported object type', 1, true) then return 'u' end
   if type(dump) == 'table' then return nil, failure(dump, 'DUMP') end
   bytes_left = bytes_left - math.max(size, #dump)
   if #dump > largest_copy + KEY_OVERHEAD then return too_large(#dump) end

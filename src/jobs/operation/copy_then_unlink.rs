@@ -30,6 +30,7 @@ const TOO_LARGE_HERE: &str =
 const UNWEIGHED: &str = "the server has no MEMORY USAGE, so only the real run can tell which keys are too large to copy";
 /// Bounds the replies to one batch. On a cluster each key has a call of its own, which knows of no other.
 const BYTES_PER_BATCH: u64 = 4 << 20;
+const UNDUMPABLE: &str = "the server cannot DUMP its type";
 const RESTLESS: &str = "it changes faster than it can be backed up";
 
 pub(super) struct CopyThenUnlink {
@@ -152,8 +153,11 @@ impl CopyThenUnlink {
             items[0].permit = Some(connection.pace.await_large_value().await?);
         }
         let samples = self.can_weigh.then(|| exact_samples(self.largest_copy));
+        // Kvrocks gives a bitmap's length, but not its value.
+        let is_second_try = items.iter().any(|item| item.stale_copies > 0);
+        let longest_plain = if is_second_try { 0 } else { Dump::LONGEST_PLAIN as u64 };
         let named = || {
-            let sizes = [("largest_copy", ceiling), ("longest_plain", Dump::LONGEST_PLAIN as u64)];
+            let sizes = [("largest_copy", ceiling), ("longest_plain", longest_plain)];
             let all = sizes.into_iter().chain(samples.map(|samples| ("samples", samples)));
             all.map(|(name, number)| (name, number.to_string())).collect()
         };
@@ -171,6 +175,7 @@ impl CopyThenUnlink {
                         |_| Outcome::Again,
                     ))
                 }
+                b'u' => Some(Outcome::Refused(UNDUMPABLE.into())),
                 b'a' => {
                     left += 1;
                     Some(Outcome::Again)
