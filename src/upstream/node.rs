@@ -349,6 +349,9 @@ fn keep_probing(node: &Weak<Node>, mut probe: Probe) {
             }
         }
         let failure = outcome.err();
+        if failure.is_some() {
+            *node.vitals.lock() = Vitals::default();
+        }
         let gap = node.mean_probe_gap().mul_f64(2.0 * fastrand::f64());
         let pause = if failure.is_some() { RECONNECT_AFTER } else { gap };
         *node.probe_error.lock() = failure;

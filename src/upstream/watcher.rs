@@ -74,7 +74,12 @@ impl Watcher {
         state.is_awaited = true;
         self.0.changed.notify_all();
         self.0.changed.wait_while_for(&mut state, |state| state.ended < wanted, patience);
-        if state.ended < wanted { Err(Fault::Silent) } else { state.latest.clone() }
+        if state.ended < wanted {
+            return Err(Fault::Transient(
+                "the server, or --password-command, has not answered yet".into(),
+            ));
+        }
+        state.latest.clone()
     }
 
     /// The last known topology, as soon as it differs from `seen` or another look has ended.
