@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::clients::Clients;
 use super::socket::endpoint_of;
-use crate::upstream::{Access, BlockingConnection, Dialer, Endpoint, Fault};
+use crate::upstream::{Access, BlockingConnection, Dialer, Endpoint, Fault, SMALLEST_SCAN};
 
 /// Short, because the checks of other servers and a failover wait meanwhile.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -158,7 +158,7 @@ impl Check {
         let sent = Instant::now();
         let answer = match connection.call::<()>(&["PING"]) {
             // That comes before the password is asked for.
-            Err(Fault::UnknownCommand(_)) => connection.call(&["SCAN", "0", "COUNT", "1"]),
+            Err(Fault::UnknownCommand(_)) => connection.call(SMALLEST_SCAN),
             answer => answer,
         };
         match answer {

@@ -7,6 +7,9 @@ use redis::{FromRedisValue, Value};
 
 use super::{Fault, Info};
 
+/// Within the least ACL, which has no PING. A MATCH would make some servers walk far.
+pub const SMALLEST_SCAN: &[&str] = &["SCAN", "0", "COUNT", "1"];
+
 /// What the server said to one command.
 pub type Reply = Result<Value, Fault>;
 

@@ -31,7 +31,7 @@ mod watcher;
 pub use access::Access;
 pub use address::{Address, Secret};
 pub use blocking::{BlockingConnection, Closer};
-pub use connection::{Connection, Reply, pack};
+pub use connection::{Connection, Reply, SMALLEST_SCAN, pack};
 pub use deployment::{Deployment, Tuning};
 pub use dialer::Dialer;
 pub use dials::Dials;

@@ -6,15 +6,13 @@ use std::time::{Duration, Instant};
 use redis::Value;
 
 use super::scouts::Scouts;
-use super::{BlockingConnection, Endpoint, Fault, Info};
+use super::{BlockingConnection, Endpoint, Fault, Info, SMALLEST_SCAN};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// The TTL that managed services give their names.
 const RESOLVE_EVERY: Duration = Duration::from_secs(5);
 /// An address that leads to a replica may soon lead to the new primary, or may be meant to.
 const LONGEST_STAY_ON_A_REPLICA: Duration = Duration::from_secs(30);
-/// Within the least ACL, which has no PING. A MATCH would make some servers walk far.
-const SMALLEST_SCAN: &[&str] = &["SCAN", "0", "COUNT", "1"];
 
 /// What a server last said of itself. What it does not say is taken to be well.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
