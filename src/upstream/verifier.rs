@@ -88,6 +88,13 @@ struct Leaf<'a> {
     intermediates: &'a [CertificateDer<'a>],
 }
 
+impl Leaf<'_> {
+    /// Of a kind that OpenSSL accepts and rustls does not.
+    fn is_unusual(&self) -> bool {
+        self.fields.version() == X509Version::V1 || self.fields.is_ca()
+    }
+}
+
 fn parse<'a>(der: &'a CertificateDer) -> Result<X509Certificate<'a>, Error> {
     Ok(X509Certificate::from_der(der).map_err(|_| CertificateError::BadEncoding)?.1)
 }
@@ -126,7 +133,7 @@ impl Verifier {
         );
         let why = match error {
             _ if leaf.fields.issuer() == leaf.fields.subject() => "it is self-signed".into(),
-            _ if leaf.fields.version() == X509Version::V1 || leaf.fields.is_ca() => {
+            _ if leaf.is_unusual() => {
                 format!("UnknownIssuer, or {UNUSUAL_SIGNATURE}")
             }
             Error::InvalidCertificate(
@@ -184,13 +191,12 @@ impl Authorities {
     /// The certificate is itself in the CA file, or is of a kind that rustls refuses and leads to one
     /// that is.
     fn vouch_by_themselves(&self, leaf: &Leaf, now: UnixTime) -> bool {
-        let fields = &leaf.fields;
-        let is_unusual = fields.version() == X509Version::V1 || fields.is_ca();
-        let may_serve = fields
+        let may_serve = leaf
+            .fields
             .extended_key_usage()
             .is_ok_and(|usage| usage.is_none_or(|it| it.value.server_auth));
-        self.private.contains(&leaf.der.clone().into_owned())
-            || (is_unusual
+        self.private.iter().any(|der| der[..] == leaf.der[..])
+            || (leaf.is_unusual()
                 && may_serve
                 && self.set_no_limits_on_names(leaf)
                 && self.end_the_chain_of(leaf, now))
