@@ -111,8 +111,8 @@ impl Job {
         }
     }
 
-    /// Whether the servers have connections to spare for it now.
-    pub(super) fn is_admitted(&self) -> bool {
+    /// Takes a seat, or gives its own up if the servers are short of connections. Gives whether it has one.
+    pub(super) fn renew_seat(&self) -> bool {
         let servers = &self.host.servers;
         let mut seat = self.seat.lock();
         if seat.is_none() {

@@ -96,7 +96,8 @@ impl Cover {
             return self.confirm(&topology).await;
         }
         self.is_replicated = false;
-        if !self.sweep.job.is_admitted() {
+        let has_seat = self.sweep.job.renew_seat();
+        if !has_seat {
             self.halt_workers();
             return Err(Interrupt::Retry(Hold::Connections));
         }

@@ -89,7 +89,7 @@ pub(super) async fn work(
 }
 
 async fn await_admission(job: &Job, stage: &Stage) -> Result<(), Interrupt> {
-    while !job.is_admitted() {
+    while !job.renew_seat() {
         *stage.hold.lock() = Some(Hold::Connections);
         job.pace(Arc::default()).sleep(POLL).await?;
     }
