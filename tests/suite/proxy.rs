@@ -205,7 +205,7 @@ fn a_sidecar_is_not_its_own_upstream() {
 }
 
 #[test]
-fn nor_does_a_unix_listener_that_is_open_to_all() {
+fn a_unix_listener_that_is_open_to_all_does_not_open_a_private_socket() {
     let folder = tempfile::tempdir_in("/tmp").unwrap();
     std::fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
     let [inner, outer] =
