@@ -63,7 +63,7 @@ fn after_a_sentinel_failover_clients_and_jobs_reach_the_new_primary() {
         try_call::<()>(&mut sentinel.connect().unwrap(), "SENTINEL FAILOVER main").is_ok()
     });
     before.rest();
-    eventually("the new primary", || port_behind(&sidecar) == Some(replica.port));
+    Raw::to(&proxy).send("INFO server\n").until(&format!("tcp_port:{}", replica.port));
     home.job("watch 1");
     assert_eq!(replica.size(), 100);
 }
