@@ -7,7 +7,7 @@ use slacktide::demo::Server;
 
 use crate::cluster_support::Cluster;
 use crate::sample::row;
-use crate::support::{Ask, Home, Stack, try_call};
+use crate::support::{Ask, Home, Stack, eventually, try_call};
 
 fn set(stack: &Stack, start: &[u8], count: usize) {
     let mut pipeline = redis::pipe();
@@ -50,7 +50,7 @@ fn a_giant_counts_once_or_is_said_to_be_unexplained() {
     let stack = Stack::filled(6000);
     stack.server.run("SETRANGE giant 30000000 x");
     let mut met = BTreeSet::new();
-    while met.len() < 2 {
+    eventually("a sample with the giant and one without", || {
         let report = stack.job("sample --samples 2000");
         let used = report["memory"]["used"].as_u64().unwrap();
         assert!(report["selected_bytes"]["high"].as_u64().unwrap() <= used, "{report}");
@@ -63,7 +63,8 @@ fn a_giant_counts_once_or_is_said_to_be_unexplained() {
             }
         }
         met.insert(giant.is_some());
-    }
+        met.len() == 2
+    });
     let full = stack.run("sample --full").exits(0).says("giant").stdout;
     assert!(!full.contains("slacktide sample --full\n"), "{full}");
 }

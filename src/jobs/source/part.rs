@@ -131,12 +131,22 @@ impl Part {
         let windows = (wanted / KEYS_PER_WINDOW).clamp(FEWEST_WINDOWS, MOST_WINDOWS);
         let stride = u64::MAX / windows;
         let width = ((stride as f64 * fraction) as u64).clamp(2, stride);
-        let window = |index| {
-            let first = index * stride + fastrand::u64(..=stride - width);
-            let last = first + width - 1;
+        // A window seldom reaches the edges of its range, so the ranges begin anywhere.
+        let origin = fastrand::u64(..stride);
+        let window = |first, last| {
             Self::Window(Positions { layout: Layout::Hashed, first, next: first, last })
         };
-        (0..windows).map(window).collect()
+        let mut parts = Vec::new();
+        for index in 0..windows {
+            let first = origin.wrapping_add(index * stride + fastrand::u64(..=stride - width));
+            let last = first.wrapping_add(width - 1);
+            if first < last {
+                parts.push(window(first, last));
+            } else {
+                parts.extend([window(first, u64::MAX), window(0, last)]);
+            }
+        }
+        parts
     }
 
     /// Range `index` of `ranges` equal ones.
@@ -161,5 +171,27 @@ impl Part {
             Self::Draws { .. } | Self::Head { .. } => Some(0.0),
             Self::Opaque { .. } => None,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sample_gives_every_position_the_same_chance() {
+        fastrand::seed(1);
+        let stride = u64::MAX / FEWEST_WINDOWS;
+        let positions = [0, stride / 2, stride - 1, stride, u64::MAX];
+        let mut hits = [0; 5];
+        for _ in 0..3000 {
+            for part in Part::sample(Some(Layout::Hashed), 0, 6000, 1.0 / 3.0) {
+                let Part::Window(Positions { first, last, .. }) = part else { panic!("{part:?}") };
+                for (hits, position) in hits.iter_mut().zip(positions) {
+                    *hits += u32::from((first..=last).contains(&position));
+                }
+            }
+        }
+        assert!(hits.iter().all(|hits| (900..1100).contains(hits)), "{hits:?}");
     }
 }
