@@ -102,10 +102,18 @@ async fn accept(
 ) {
     let mut is_failing = false;
     loop {
-        match listener.accept().await {
+        // A client that is still in the backlog passes to a successor with the listener.
+        if held.wait_for(|is_held| !is_held).await.is_err() {
+            return;
+        }
+        let accepted = tokio::select! {
+            biased;
+            _ = held.wait_for(|is_held| *is_held) => continue,
+            accepted = listener.accept() => accepted,
+        };
+        match accepted {
             Ok((socket, peer)) => {
                 is_failing = false;
-                held.wait_for(|is_held| !is_held).await.ok();
                 let session = connection::run(
                     socket,
                     peer,
