@@ -21,6 +21,8 @@ pub(super) struct Briefing {
     /// Each with its epoch. Empty if the deployment has never answered it.
     servers: Vec<(Endpoint, u64)>,
     is_cluster: bool,
+    /// A server asks it for a password, and it has none. Sentinels name their primary even so.
+    lacks_password: bool,
 }
 
 impl Briefing {
@@ -33,6 +35,7 @@ impl Briefing {
             clients: proxy.traffic().open,
             servers: members.map(|it| (dialer.address_of(&it.endpoint), it.epoch)).collect(),
             is_cluster: known.is_some_and(|topology| topology.is_cluster),
+            lacks_password: deployment.nodes().iter().any(|node| node.lacks_password()),
         }
     }
 
@@ -48,13 +51,13 @@ impl Briefing {
     }
 
     pub(super) fn has_logged_in(&self) -> bool {
-        !self.servers.is_empty()
+        !self.servers.is_empty() && !self.lacks_password
     }
 
     /// Where to begin, so that neither a stale sentinel nor a seed that is down misleads us.
     pub(super) fn topology_of(&self, upstream: &Address) -> Option<Topology> {
         let is_same = self.upstream.as_ref()?.is_same_place(upstream);
-        if !is_same || !self.has_logged_in() || !(self.is_cluster || upstream.service.is_some()) {
+        if !is_same || self.servers.is_empty() || !(self.is_cluster || upstream.service.is_some()) {
             return None;
         }
         let member = |(server, epoch): &(Endpoint, u64)| Member {

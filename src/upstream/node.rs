@@ -244,6 +244,10 @@ impl Node {
         matches!(*self.probe_error.lock(), None | Some(Fault::NeedsPassword | Fault::NoToken(_)))
     }
 
+    pub fn lacks_password(&self) -> bool {
+        *self.probe_error.lock() == Some(Fault::NeedsPassword)
+    }
+
     pub fn reading(&self) -> Reading {
         let baseline_p99 = self.law.lock().baseline_p99();
         let (allowance, last) = (self.throttle.allowance(), self.history.lock().last());

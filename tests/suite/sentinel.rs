@@ -170,3 +170,16 @@ fn no_write_reaches_the_old_primary_while_a_replica_is_promoted() {
     new.run("x-SLAVEOF NO ONE");
     eventually("the new primary", || port_behind(&sidecar) == Some(new.port));
 }
+
+#[test]
+fn a_sidecar_with_no_login_of_its_own_can_be_taken_over() {
+    let (primary, home) = (server("requirepass pw"), Home::new());
+    let sentinel = sentinel_of(&primary, "sentinel auth-pass main pw");
+    let flags = upstream(&[&sentinel]);
+    let mut sidecar = home.serve(&flags);
+    let mut client = Raw::to(&sidecar.presence.listen.to_string());
+    client.send("AUTH pw\n").until("+OK\r\n");
+    eventually("the probe", || home.job("status")["servers"][0]["error"].is_string());
+    take_over(&home, &mut sidecar, &flags);
+    client.send("PING\n").until("+PONG\r\n");
+}
