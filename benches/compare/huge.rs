@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use slacktide::units::{count, milliseconds};
 
-use crate::peers::python_trial;
-use crate::rig::{MILLION, Rig, beside, memory};
+use crate::peers::{PEER_TIME, python_trial};
+use crate::rig::{Cores, MILLION, Rig, arguments, beside, memory, server_on};
 use crate::trial::{Trial, heading, print_ratio};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -68,21 +68,24 @@ fn print_stretches(trial: &Trial, moments: &[Moment], keys: u64) {
     print_stretch(trial, "The last eighth", &last_eighth, when(0.0).sidecar_megabytes);
 }
 
-/// Takes the number of millions as an argument.
+/// Takes the number of millions as an argument, and `spare` for a server with spare cores.
 pub fn run() -> Result<()> {
-    let keys = std::env::args().nth(2).and_then(|it| it.parse().ok()).unwrap_or(120) * MILLION;
-    let mut rig = Rig::start(MILLION)?;
+    let keys = arguments().find_map(|it| it.parse().ok()).unwrap_or(120) * MILLION;
+    let cores = if arguments().any(|it| it == "spare") { Cores::Spare } else { Cores::One };
+    let mut rig = Rig::over(server_on(cores, "")?, MILLION)?;
     rig.dead_prefix = PREFIX;
     rig.populate(PREFIX, keys)?;
+    rig.finish_rehashing()?;
     heading();
+    let usual = python_trial(&rig, "scan_unlink", 500, PEER_TIME)?;
+    let keys = keys - usual.work.keys;
     let length = MINUTE.mul_f64((keys as f64 / 120e6).max(0.2));
-    let usual = python_trial(&rig, "pipeline_del", 5000, length)?;
-    rig.populate(PREFIX, keys)?;
     Trial::no_job(&rig, length)?;
     let purge = format!("purge --prefix {PREFIX} --execute");
     let (ours, moments) = traced(&rig, || Trial::slacktide(&rig, "slacktide", &purge))?;
     ensure!(ours.work.keys == keys && rig.size()? == MILLION, "the wrong keys were deleted");
     print_stretches(&ours, &moments, keys);
+    println!("\nlate requests in each second, in 1,000: {:?}", ours.late_by_second());
     print_ratio(ours.rate(), &usual);
     Ok(())
 }

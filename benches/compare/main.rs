@@ -8,6 +8,7 @@ mod distant;
 mod features;
 mod huge;
 mod overhead;
+mod pacing;
 mod peers;
 mod plot;
 mod proxy;
@@ -35,6 +36,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("versus", versus::run),
     ("alone", purge::alone),
     ("huge", huge::run),
+    ("pacing", pacing::run),
     ("counts", purge::fixed_counts),
     ("awkward", purge::awkward_inputs),
     ("surge", surge::run),

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use slacktide::admin::Client;
 use slacktide::demo::{Load, Server, Sidecar};
 use slacktide::jobs::Report;
-use slacktide::upstream::Info;
+use slacktide::upstream::{Info, pack};
 use tempfile::TempDir;
 
 pub const SERVER_CORE: &str = "0";
@@ -25,6 +25,8 @@ pub struct Rig {
     pub direct: String,
     pub live_keys: u64,
     pub requests_per_second: f64,
+    /// The load sets keys, in place of getting them.
+    pub is_writing: bool,
     /// `None` is 1 ms over the baseline.
     pub target: Option<Duration>,
     pub live_prefix: &'static str,
@@ -32,6 +34,11 @@ pub struct Rig {
     pub dead_prefix: &'static str,
     /// A run is put off while p99 with no job is over this.
     pub noise_limit: Duration,
+}
+
+/// What follows the benchmark's name on the command line.
+pub fn arguments() -> impl Iterator<Item = String> {
+    std::env::args().skip(2).filter(|argument| argument != "--bench")
 }
 
 pub fn run(command: &mut Command) -> Result<String> {
@@ -49,13 +56,42 @@ pub fn port_of(address: &str) -> Result<u16> {
     Ok(address.parse::<std::net::SocketAddr>()?.port())
 }
 
+/// This build, or the one that `SLACKTIDE_BIN` names.
 pub fn slacktide() -> Command {
-    Command::new(env!("CARGO_BIN_EXE_slacktide"))
+    let named = std::env::var_os("SLACKTIDE_BIN");
+    Command::new(named.unwrap_or(env!("CARGO_BIN_EXE_slacktide").into()))
 }
 
 pub fn pinned_server(config: &str) -> Result<Server> {
     let server = Server::start(&format!("enable-debug-command yes\n{config}"))?;
     pin(server.process.0.id(), SERVER_CORE)?;
+    Ok(server)
+}
+
+/// Where the server's threads other than its main one run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cores {
+    One,
+    /// On either core whenever it is idle, which stands in for cores of their own.
+    Spare,
+}
+
+pub fn server_on(cores: Cores, config: &str) -> Result<Server> {
+    if cores == Cores::One {
+        return pinned_server(config);
+    }
+    // The server counts its cores as it starts.
+    pin(std::process::id(), &format!("{SERVER_CORE},{CLIENT_CORE}"))?;
+    let server = Server::start(&format!("enable-debug-command yes\n{config}"))?;
+    pin(std::process::id(), CLIENT_CORE)?;
+    // The allocator starts a thread when a background thread first frees something.
+    call::<()>(&server, "DEBUG POPULATE 1000")?;
+    call::<()>(&server, "FLUSHALL ASYNC")?;
+    std::thread::sleep(Duration::from_millis(100));
+    let pid = server.process.0.id().to_string();
+    run(Command::new("chrt").args(["-a", "-i", "-p", "0", &pid]))?;
+    run(Command::new("chrt").args(["-o", "-p", "0", &pid]))?;
+    run(Command::new("taskset").args(["-c", "-p", SERVER_CORE, &pid]))?;
     Ok(server)
 }
 
@@ -126,7 +162,10 @@ pub fn make_punctual(name: &str) -> Result<()> {
 
 impl Rig {
     pub fn start(live_keys: u64) -> Result<Self> {
-        let server = pinned_server("")?;
+        Self::over(pinned_server("")?, live_keys)
+    }
+
+    pub fn over(server: Server, live_keys: u64) -> Result<Self> {
         call::<()>(&server, &format!("DEBUG POPULATE {live_keys} live"))?;
         let upstream = server.address();
         Self::in_front_of(server, &["--upstream", &upstream, "--target", "1ms"], live_keys)
@@ -146,6 +185,7 @@ impl Rig {
             state_dir,
             live_keys,
             requests_per_second: 10_000.0,
+            is_writing: false,
             target: Some(TARGET),
             live_prefix: "live:",
             dead_prefix: "dead:",
@@ -185,7 +225,16 @@ impl Rig {
     }
 
     pub fn load(&self, address: &str) -> Result<Load> {
-        let load = Load::gets(address, self.requests_per_second, self.live_prefix, self.live_keys)?;
+        let Self { requests_per_second, live_prefix, live_keys, .. } = *self;
+        let set = move |out: &mut Vec<u8>| {
+            let key = format!("{live_prefix}{}", fastrand::u64(..live_keys));
+            pack(out, [b"SET", key.as_bytes(), &[b'x'; 200]]);
+        };
+        let load = if self.is_writing {
+            Load::start(address, requests_per_second, set)?
+        } else {
+            Load::gets(address, requests_per_second, live_prefix, live_keys)?
+        };
         make_punctual("load")?;
         Ok(load)
     }

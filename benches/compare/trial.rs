@@ -105,6 +105,12 @@ impl Trial {
         format!("{} of {}", seconds.iter().filter(|p99| **p99 > self.target).count(), seconds.len())
     }
 
+    /// In thousandths.
+    pub fn late_by_second(&self) -> Vec<u64> {
+        let seconds = self.samples.by(SECOND, &self.work.span);
+        seconds.iter().map(|it| 1000 * it.count_over(self.target) / it.count().max(1)).collect()
+    }
+
     fn print(&self) {
         println!(
             "| {} | {} | {:.2} | {:.2} | {:.2} | {} | {} | {:.0}% | {} |",

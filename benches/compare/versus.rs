@@ -7,7 +7,7 @@ use slacktide::demo::Sidecar;
 
 use crate::conditions::half_with_ttl;
 use crate::purge::{PURGE, refill};
-use crate::rig::{MILLION, Rig};
+use crate::rig::{MILLION, Rig, arguments};
 use crate::trial::{Trial, heading, median, timed};
 
 const ROUNDS: usize = 6;
@@ -27,7 +27,7 @@ const CASES: [(&str, &str, Fill); 7] = [
 
 /// The first argument names the other program. Any more pick cases by their names.
 pub fn run() -> Result<()> {
-    let mut arguments = std::env::args().skip(2).filter(|argument| argument != "--bench");
+    let mut arguments = arguments();
     let other = arguments.next().context("name the other build's program")?;
     let picked: Vec<String> = arguments.collect();
     let mut rig = Rig::start(MILLION)?;

@@ -156,14 +156,18 @@ impl Samples {
         self.within(span).quantile(0.99)
     }
 
-    /// The p99 of each `step` of `span`. The last takes in what is left over.
     pub fn p99_by(&self, step: Duration, span: &Range<Instant>) -> Vec<Duration> {
+        self.by(step, span).iter().map(|latencies| latencies.quantile(0.99)).collect()
+    }
+
+    /// Of each `step` of `span`. The last takes in what is left over.
+    pub fn by(&self, step: Duration, span: &Range<Instant>) -> Vec<Latencies> {
         let index = |at: Instant| (at - span.start).div_duration_f64(step) as usize;
         let length = (span.end - span.start).div_duration_f64(step).round().max(1.0) as usize;
         let mut steps = vec![Latencies::default(); length];
         for (due, latency) in self.0.iter().filter(|(due, _)| span.contains(due)) {
             steps[index(*due).min(length - 1)].record(*latency);
         }
-        steps.iter().map(|latencies| latencies.quantile(0.99)).collect()
+        steps
     }
 }

@@ -1,8 +1,9 @@
 //! What cannot be had on one machine: a long round trip, a reply that no server gives, and managed
 //! services.
 
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -27,13 +28,28 @@ fn listen(
 
 /// Relays to `server`, holding each reply back for `round_trip`. Gives its own address.
 pub fn delayed(server: String, round_trip: Duration) -> io::Result<String> {
+    delayed_after(server, "", round_trip)
+}
+
+/// As `delayed`, but only for the replies to a pipeline that has `word` in it.
+pub fn delayed_after(server: String, word: &'static str, delay: Duration) -> io::Result<String> {
     listen(move |client| {
+        let (has_word, is_answered) = (AtomicBool::new(false), AtomicBool::new(false));
         let server = TcpStream::connect(&server)?;
         server.set_nodelay(true)?;
         let (hold, held) = mpsc::channel::<(Instant, Vec<u8>)>();
         thread::scope(|scope| {
             scope.spawn(|| {
-                io::copy(&mut BufReader::with_capacity(1 << 16, &client), &mut &server).ok();
+                let mut buffer = vec![0; 1 << 16];
+                while let Ok(length @ 1..) = (&client).read(&mut buffer) {
+                    let bytes = &buffer[..length];
+                    let had_word = !is_answered.swap(false, SeqCst) && has_word.load(SeqCst);
+                    let is_found = memchr::memmem::find(bytes, word.as_bytes()).is_some();
+                    has_word.store(had_word || is_found, SeqCst);
+                    if (&server).write_all(bytes).is_err() {
+                        break;
+                    }
+                }
                 server.shutdown(Shutdown::Both)
             });
             scope.spawn(|| {
@@ -45,7 +61,9 @@ pub fn delayed(server: String, round_trip: Duration) -> io::Result<String> {
             });
             let mut buffer = vec![0; 1 << 16];
             while let Ok(length @ 1..) = (&server).read(&mut buffer) {
-                hold.send((Instant::now() + round_trip, buffer[..length].to_vec())).ok();
+                is_answered.store(true, SeqCst);
+                let wait = if has_word.load(SeqCst) { delay } else { Duration::ZERO };
+                hold.send((Instant::now() + wait, buffer[..length].to_vec())).ok();
             }
             drop(hold);
         });
