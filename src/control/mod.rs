@@ -1,11 +1,11 @@
 //! Decides how much of a server's time maintenance may take.
 //!
-//! `law`, `baseline`, `sizer` and `pacer` are pure: time is an argument. `sensor` and
+//! `controller`, `baseline`, `sizer` and `pacer` are pure: time is an argument. `sensor` and
 //! `throttle` share their inputs and outputs between threads.
 
 mod baseline;
+mod controller;
 mod hold;
-mod law;
 mod pacer;
 mod sensor;
 #[cfg(test)]
@@ -14,8 +14,8 @@ mod sizer;
 mod throttle;
 mod window;
 
+pub use controller::{Allowance, Controller, Demand, Target};
 pub use hold::Hold;
-pub use law::{Allowance, Demand, Law, Target};
 pub use sensor::Sensor;
 pub use sizer::Sizer;
 pub use throttle::{Throttle, Turn};

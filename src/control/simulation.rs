@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::pacer::{Pacer, Start};
-use super::{Demand, Hold, Latencies, Law, Sizer, Window};
+use super::{Controller, Demand, Hold, Latencies, Sizer, Window};
 
 const TARGET: Duration = Duration::from_millis(1);
 const TRANSIT: Duration = Duration::from_micros(40);
@@ -55,7 +55,7 @@ enum Event {
 fn simulate(seed: u64, target: &str, worlds: &[World]) -> Vec<Second> {
     let mut random = fastrand::Rng::with_seed(seed);
     let start = Instant::now();
-    let mut law = Law::new(target.parse().unwrap(), start);
+    let mut law = Controller::new(target.parse().unwrap(), start);
     let (mut sizer, mut pacer) = (Sizer::up_to(10_000), Pacer::new(start));
     let (mut window, mut demand, mut allowance) =
         (Window::default(), Demand::Quiet, law.allowance());
@@ -212,7 +212,7 @@ fn where_some_requests_are_late_anyway_slices_leave_more_room() {
 #[test]
 fn a_cut_never_deepens_the_pipeline() {
     let (mut now, mut depths) = (Instant::now(), Vec::new());
-    let mut law = Law::new("3ms".parse().unwrap(), now);
+    let mut law = Controller::new("3ms".parse().unwrap(), now);
     for (demand, latency) in
         [[(Demand::Quiet, 2000.0); 10], [(Demand::Worked, 2990.0); 10]].concat().repeat(6)
     {

@@ -14,7 +14,7 @@ use super::readings::{Counters, Distribution, History};
 use super::reclaim::{Heap, Reclaim};
 use super::scouts::Scouts;
 use super::{Connection, Endpoint, Fault, Info, Reading, Second, Tuning};
-use crate::control::{Hold, Law, Sensor, Throttle, Window};
+use crate::control::{Controller, Hold, Sensor, Throttle, Window};
 use crate::units::milliseconds;
 
 const BUSY_TICK: Duration = Duration::from_millis(20);
@@ -31,7 +31,7 @@ pub struct Node {
     endpoint: Endpoint,
     sensor: Arc<Sensor>,
     throttle: Throttle,
-    law: Mutex<Law>,
+    law: Mutex<Controller>,
     pressure: Mutex<Pressure>,
     reclaim: Mutex<Reclaim>,
     is_being_looked_at: AtomicBool,
@@ -87,7 +87,7 @@ pub struct Excuse<'a>(&'a Node);
 impl Node {
     pub(super) fn start(scouts: Arc<Scouts>, endpoint: Endpoint, tuning: Tuning) -> Arc<Self> {
         let (sensor, mut law) =
-            (Arc::new(Sensor::default()), Law::new(tuning.target, Instant::now()));
+            (Arc::new(Sensor::default()), Controller::new(tuning.target, Instant::now()));
         law.set_max_share(tuning.max_share);
         let node = Arc::new(Self {
             endpoint,

@@ -111,7 +111,7 @@ enum Phase {
 }
 
 #[derive(Debug)]
-pub struct Law {
+pub struct Controller {
     target: Target,
     baseline: Baseline,
     /// While above 0, lone stalls are the server's own, and work is what ends them.
@@ -131,7 +131,7 @@ pub struct Law {
     last_quiet: Instant,
 }
 
-impl Law {
+impl Controller {
     pub fn new(target: Target, now: Instant) -> Self {
         Self {
             target,
