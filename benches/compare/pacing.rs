@@ -6,10 +6,11 @@ use anyhow::Result;
 use slacktide::demo::{Load, Server, await_condition};
 use slacktide::upstream::{Info, pack};
 
-use crate::peers::{PEER_TIME, python_trial};
+use crate::peers::{PEER_TIME, python, python_trial, shell};
 use crate::purge::PURGE;
 use crate::rig::{
-    CLIENT_CORE, Cores, MILLION, Rig, arguments, beside, call, for_each, pin, server_on,
+    CLIENT_CORE, Cores, MILLION, Rig, TARGET, arguments, beside, call, for_each, pin, server_on,
+    slacktide,
 };
 use crate::stand_ins::delayed_after;
 use crate::trial::{Trial, Work, best_holding, heading, median, print_ratio, timed};
@@ -65,16 +66,23 @@ fn in_sidecar(rig: &Rig) -> Result<Trial> {
     Trial::run(rig, "slacktide", &rig.proxy(), || timed(purge))
 }
 
+/// It is stopped after ten seconds.
 fn with_no_sidecar(rig: &Rig, upstream: &str, name: &str, target: &str) -> Result<Trial> {
-    let words = format!("{PURGE} --upstream {upstream} --target {target}");
-    Trial::run(rig, name, &rig.direct, || timed(|| Ok(rig.job(&words)?.changed)))
+    let (program, state_dir) = (slacktide().get_program().to_owned(), rig.state_dir.path());
+    let flags = format!("--upstream {upstream} --target {target} --state-dir {state_dir:?}");
+    let purge = || {
+        let before = rig.size()?;
+        shell(&format!("timeout 10 {program:?} {PURGE} {flags} || [ $? = 124 ]"))?;
+        Ok(before - rig.size()?)
+    };
+    Trial::run(rig, name, &rig.direct, || timed(purge))
 }
 
 /// The loop's time runs until the server has freed what it deleted.
 fn in_loop(rig: &Rig, count: u64) -> Result<Trial> {
     Trial::run(rig, &format!("redis-py loop, count {count}"), &rig.direct, || {
         let before = rig.size()?;
-        let start = crate::peers::python(rig, "scan_unlink", count, PEER_TIME)?.start;
+        let start = python(rig, "scan_unlink", count, PEER_TIME)?.start;
         let freed = timed(|| await_freed(rig).map(|()| 0))?;
         Ok(Work { span: start..freed.span.end, keys: before - rig.size()? })
     })
@@ -112,10 +120,12 @@ fn plain(cores: Cores) -> Result<()> {
     strings(&Rig::over(server_on(cores, "")?, 2 * MILLION)?, [600, 1200, 2400])
 }
 
-/// The clients' own load generator takes most of the core that slacktide runs on.
+/// The clients' own load generator takes most of the core that slacktide runs on. A number among
+/// the arguments is their requests a second, for a machine that cannot serve 70,000.
 fn crowded(cores: Cores) -> Result<()> {
     let mut rig = Rig::over(server_on(cores, "")?, MILLION / 2)?;
     rig.requests_per_second = arguments().find_map(|it| it.parse().ok()).unwrap_or(70_000.0);
+    rig.noise_limit = TARGET;
     let ours = |rig: &Rig| with_no_sidecar(rig, &rig.direct, "slacktide --upstream", "1ms");
     compare(&rig, || rig.populate("dead", MILLION / 2), ours, [300, 600, 1200])
 }

@@ -21,7 +21,7 @@ use crate::control::Target;
 use crate::jobs::{JobError, JobId, Manager, Report, Request, Spec, Stop};
 use crate::policy::Warnings;
 use crate::proxy::{ClientInfo, Proxy};
-use crate::upstream::{Endpoint, Tuning};
+use crate::upstream::{Endpoint};
 
 const LARGEST_REQUEST: usize = 1 << 20;
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
@@ -87,7 +87,7 @@ impl Api {
             page: format!("http://{}/?key={}", self.address.reachable(), self.page_key),
             connections: self.proxy.traffic().open,
             is_stopping: self.proxy.is_draining(),
-            target: deployment.tuning().target,
+            target: deployment.tuning().budget.target,
             servers: deployment.readings(),
             jobs: self.manager.running(),
             warnings,
@@ -159,7 +159,9 @@ async fn set_target(
     body: Result<Json<NewTarget>, JsonRejection>,
 ) -> Reply<Status> {
     let deployment = api.manager.deployment();
-    deployment.tune(Tuning { target: body?.target, ..deployment.tuning() });
+    let mut tuning = deployment.tuning();
+    tuning.budget.target = body?.target;
+    deployment.tune(tuning);
     Ok(Json(api.status()))
 }
 

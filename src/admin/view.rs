@@ -69,6 +69,8 @@ fn remarks(report: &Report) -> Vec<String> {
     let used = report.live_use.iter().filter(|seen| seen.uses > 0).map(ToString::to_string);
     holds
         .into_iter()
+        .chain(report.notable_limit().map(|limit| format!("Limited by {limit}")))
+        .chain(report.notable_advice().map(Into::into))
         .chain(used)
         .chain(report.warnings.clone())
         .chain(report.paused_because.clone())

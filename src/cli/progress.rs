@@ -1,5 +1,6 @@
 //! Progress on stderr: a bar on a terminal, a line now and then elsewhere.
 
+use std::collections::BTreeSet;
 use std::io::IsTerminal;
 use std::mem::{Discriminant, discriminant};
 use std::time::{Duration, Instant};
@@ -20,13 +21,24 @@ const MOST_SHARD_LINES: usize = 16;
 
 pub(super) enum Progress {
     Bar(ProgressBar),
-    Lines { last: Instant, due: Duration, hold: Option<Discriminant<Hold>> },
+    Lines {
+        last: Instant,
+        due: Duration,
+        hold: Option<Discriminant<Hold>>,
+        /// Each piece of advice is given once.
+        advised: BTreeSet<String>,
+    },
 }
 
 impl Progress {
     pub(super) fn new() -> Self {
         if !std::io::stderr().is_terminal() {
-            return Self::Lines { last: Instant::now(), due: FIRST_LINE_AFTER, hold: None };
+            return Self::Lines {
+                last: Instant::now(),
+                due: FIRST_LINE_AFTER,
+                hold: None,
+                advised: BTreeSet::new(),
+            };
         }
         let style = ProgressStyle::with_template("{bar:20.cyan/dim} {msg}")
             .expect("the template is a constant");
@@ -39,15 +51,20 @@ impl Progress {
         match self {
             Self::Bar(bar) => {
                 bar.set_position((report.progress.unwrap_or(0.0) * BAR_STEPS as f64) as u64);
-                bar.set_message(lines(report).join("\n"));
+                let mut lines = lines(report);
+                lines.extend(report.notable_advice().map(Into::into));
+                bar.set_message(lines.join("\n"));
             }
-            Self::Lines { last, due, hold } => {
-                let worth_telling =
-                    |hold: &&Hold| !matches!(hold, Hold::Baseline | Hold::BackingOff);
-                let now = report.hold.as_ref().filter(worth_telling).map(discriminant);
+            Self::Lines { last, due, hold, advised } => {
+                let now = report.lasting_hold().map(discriminant);
                 if last.elapsed() >= if now == *hold { *due } else { HOLD_LINE_EVERY.min(*due) } {
                     output::aside(format!("job {}: {}", report.id, lines(report).join("; ")));
                     (*last, *due, *hold) = (Instant::now(), LINE_EVERY, now);
+                    if let Some(advice) = report.notable_advice()
+                        && advised.insert(advice.into())
+                    {
+                        output::aside(format!("job {}: {advice}", report.id));
+                    }
                 }
             }
         }
@@ -81,6 +98,7 @@ fn lines(report: &Report) -> Vec<String> {
     let is_shown = report.shards.len() > 1
         && report.shards.iter().take(MOST_SHARD_LINES).any(|it| it.hold == report.hold);
     lines.extend(report.hold.iter().filter(|_| !is_shown).map(|hold| format!("holding: {hold}")));
+    lines.extend(report.notable_limit().map(|limit| format!("limited by {limit}")));
     lines
 }
 

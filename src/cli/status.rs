@@ -8,6 +8,9 @@ use crate::proxy::ClientInfo;
 use crate::units::{count, latency, roughly};
 use crate::upstream::Reading;
 
+/// What is left of 120 columns beside the figures of a job.
+const ADVICE_WIDTH: usize = 66;
+
 pub(super) fn overview(status: &Status) -> String {
     let stopping = if status.is_stopping { ", stopping" } else { "" };
     let mut lines = vec![
@@ -68,7 +71,10 @@ pub(super) fn jobs(reports: &[Report]) -> String {
             .map(|hold| format!("holding: {hold}"))
             .or(report.error.clone())
             .or(report.paused_because.clone());
-        let what = [report.command.clone()].into_iter().chain(why).filter(|line| !line.is_empty());
+        let limit = report.notable_limit().map(|limit| format!("limited by {limit}"));
+        let advice = report.notable_advice().map(|advice| textwrap::fill(advice, ADVICE_WIDTH));
+        let lines = [Some(report.command.clone()), why, limit, advice];
+        let what = lines.into_iter().flatten().filter(|line| !line.is_empty());
         vec![
             report.id.to_string(),
             report.state.to_string(),

@@ -36,6 +36,8 @@ pub(super) struct File {
     pub protect: Vec<Glob>,
     pub max_rate: Option<std::num::NonZeroU32>,
     pub max_share: Option<crate::units::Percent>,
+    pub memory_purge: Option<bool>,
+    pub rehash_help: Option<bool>,
     pub policy: crate::policy::Policies,
     pub replica_patience: Option<Span>,
     pub state_dir: Option<PathBuf>,

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 pub use flags::{Flags, LogFormat, PlaceFlags, ServeFlags, UpstreamFlags};
 
-use crate::control::Target;
+use crate::control::{Settings, Target};
 use crate::jobs::Rules;
 use crate::policy::Policies;
 use crate::units::Span;
@@ -32,6 +32,8 @@ pub struct Config {
     pub login: Login,
     pub target: Option<Target>,
     max_share: f64,
+    may_purge_pages: bool,
+    may_help_rehash: bool,
     replica_patience: Duration,
     pub rules: Rules,
     pub policies: Policies,
@@ -143,6 +145,8 @@ impl Config {
             },
             target: upstream.target.or(file.target),
             max_share: file.max_share.map_or(1.0, |share| share.fraction().max(0.001)),
+            may_purge_pages: file.memory_purge.unwrap_or(true),
+            may_help_rehash: file.rehash_help.unwrap_or(true),
             rules: Rules {
                 protect: file.protect,
                 max_rate: file.max_rate,
@@ -184,8 +188,12 @@ impl Config {
     /// `usual_target` holds where none is set.
     pub fn tuning(&self, usual_target: Target) -> Tuning {
         Tuning {
-            target: self.target.unwrap_or(usual_target),
-            max_share: self.max_share,
+            budget: Settings {
+                target: self.target.unwrap_or(usual_target),
+                max_share: self.max_share,
+                may_purge_pages: self.may_purge_pages,
+                may_help_rehash: self.may_help_rehash,
+            },
             replica_patience: self.replica_patience,
         }
     }

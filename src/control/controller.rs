@@ -1,302 +1,283 @@
-//! The control law: from latency windows to an allowance.
+//! The control law: from windows of latency to the length of a slice, a share, and rests.
 //!
-//! Two loops run on each window. One steers the slice length, so that p99 settles between the
-//! baseline and the target. The other keeps accounts: each request earns a fraction of a late one,
-//! each late request is charged, and in debt maintenance rests. That holds p99 where slice length
-//! cannot, as when a single key takes longer to free than the target allows.
+//! Two loops run on each window. One steers the slice, so that p99 settles between the baseline and
+//! the target. The other keeps each source's account, and rests while any is in debt.
 
-use std::fmt;
-use std::str::FromStr;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
+use super::gains::Gains;
+use super::source::{Circumstances, Source, Watch};
+use super::target::{ALLOWED_LATE_RATE, AUTO_MARGIN};
+use super::{Hold, Latencies, Target};
+use crate::units::milliseconds;
 
-use super::baseline::Baseline;
-use super::window::Lateness;
-use super::{Hold, Latencies, Window};
-use crate::units::{Span, milliseconds, serde_as_text};
-
-/// What an automatic target adds to the baseline.
-const AUTO_MARGIN: Duration = Duration::from_millis(1);
-/// Where between baseline and target p99 is steered. The rest covers the hop that we cannot see.
-const AIM: f64 = 0.62;
-/// The longest slice, as a part of the room under the target. Slices vary, and the clients that
-/// waited for one also queue behind each other.
-const LONGEST_SLICE: f64 = 0.45;
-/// Past this, longer slices gain no throughput on any network and only cost memory.
+/// A round trip costs a server some tens of microseconds whatever it carries, so a shorter slice
+/// would be mostly that. Past this, only the share is cut.
+const SHORTEST_SLICE: Duration = Duration::from_micros(100);
+/// That cost is under 1% of this, so longer slices gain nothing and only take memory.
 const SLICE_CEILING: Duration = Duration::from_millis(10);
-/// `level` is the slice as a part of the longest one. Below `FULL_SHARE`, the share falls with it.
-const LOWEST_LEVEL: f64 = 0.12;
-const FIRST_LEVEL: f64 = 0.4;
-const FULL_SHARE: f64 = 0.4;
-/// A slice turns a lesser stall into a late request. So as the late rate nears `CROWDED`, the highest
-/// level falls to `CROWDED_LEVEL`.
-const CROWDED: f64 = 0.004;
-const CROWDED_LEVEL: f64 = 0.68;
-/// Late requests earned per request: part of the 1% that a p99 allows, plus those that come anyway.
-const OWN_LATE_RATE: f64 = 0.006;
-const ALLOWED_LATE_RATE: f64 = 0.01;
-/// Savings of this long absorb the odd stall that is not ours...
-const SAVINGS: Duration = Duration::from_secs(3);
-/// ...but are void once this many windows in a row are over the target.
-const SUSTAINED: u32 = 4;
-/// How long a debt may take to repay. It doubles while lateness comes only with our work.
-const SHORTEST_REST: Duration = Duration::from_millis(100);
-const LONGEST_REST: Duration = Duration::from_secs(20);
-/// A first baseline takes this many samples, or this long on a slow link.
+/// Enough for a median to within a few percent. On a slow link, whatever comes in this long.
 const BASELINE_SAMPLES: u64 = 50;
 const BASELINE_TIME: Duration = Duration::from_millis(500);
-/// Work stops this briefly and this often, to keep the baseline current.
-const REMEASURE_FOR: Duration = Duration::from_millis(60);
-const REMEASURE_EVERY: Duration = Duration::from_secs(10);
+/// At this rate clients show any stall of a millisecond, and the probe has nothing to add.
+const DENSE_REQUESTS_PER_SECOND: f64 = 1000.0;
 
-/// The p99 that clients may see.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub enum Target {
-    /// The measured baseline plus 1 ms.
-    #[default]
-    Auto,
-    Fixed(Span),
-}
-
-impl FromStr for Target {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        if text == "auto" { Ok(Self::Auto) } else { text.parse().map(Self::Fixed) }
-    }
-}
-
-impl fmt::Display for Target {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Auto => out.write_str("auto"),
-            Self::Fixed(span) => span.fmt(out),
-        }
-    }
-}
-
-serde_as_text!(Target);
-
-/// What maintenance may do until the next window.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Allowance {
-    /// The longest that one batch should occupy the server.
-    pub slice: Duration,
-    /// The part of the server's time that batches may take together.
-    pub share: f64,
-    /// The part of a round trip that is not the server's work.
-    pub transit: Duration,
-    /// A request that has waited this long is late.
-    pub target: Duration,
-    /// How many slices may be in flight.
-    pub depth: usize,
-    pub hold: Option<Hold>,
-}
-
-/// What jobs did during a window.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Demand {
-    /// No slice ran.
-    Quiet,
-    Worked,
-}
-
-#[derive(Debug)]
 enum Phase {
     Measuring { until: Instant },
     Working,
-    Resting { seen: Box<Latencies>, since: Instant },
+    Resting { since: Instant },
+}
+
+/// What jobs did during a window.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Activity {
+    pub has_worked: bool,
+    /// Lone stalls are the server's own, and work is what ends them.
+    pub excuses_stalls: bool,
+}
+
+/// What a window has shown of the work in it.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Feedback {
+    Nothing,
+    /// It may grow by this factor, or must shrink by it.
+    Steer(f64),
+    /// It has made too many requests late.
+    Rest,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Pace {
+    pub slice: Duration,
+    pub longest_slice: Duration,
+    pub share: f64,
+    /// The part of a round trip that is not the server's work.
+    pub transit: Duration,
+    /// That of the proxy's clients, or of the probe while there are none.
+    pub target: Duration,
+    pub baseline_p99: Option<Duration>,
+    /// The least that any source has under its target.
+    pub room: Duration,
+    /// The highest of any source, lately.
+    pub late_rate: f64,
+    pub has_dense_clients: bool,
+    pub hold: Option<Hold>,
 }
 
 #[derive(Debug)]
-pub struct Controller {
+pub(super) struct Controller {
+    gains: Gains,
     target: Target,
-    baseline: Baseline,
-    /// While above 0, lone stalls are the server's own, and work is what ends them.
-    pub excuses: usize,
+    /// The probe is always among them.
+    sources: BTreeMap<Source, Watch>,
     phase: Phase,
-    level: f64,
-    max_share: f64,
-    /// In late requests.
-    credit: f64,
-    late_windows: u32,
-    /// Over about the last `SAVINGS`.
-    lately: Lateness,
-    samples_per_second: f64,
-    rest: Duration,
+    /// The slice as a part of the longest one.
+    slice_fraction: f64,
     started: Instant,
     last_window: Instant,
     last_quiet: Instant,
 }
 
 impl Controller {
-    pub fn new(target: Target, now: Instant) -> Self {
-        Self {
+    pub(super) fn new(target: Target, gains: Gains, now: Instant) -> Self {
+        let mut controller = Self {
+            gains,
             target,
-            baseline: Baseline::new(now),
-            excuses: 0,
+            sources: [(Source::Probe, Watch::new(&gains, now))].into(),
             phase: Phase::Measuring { until: now },
-            level: FIRST_LEVEL,
-            max_share: 1.0,
-            credit: f64::INFINITY,
-            late_windows: 0,
-            lately: Lateness::default(),
-            samples_per_second: 0.0,
-            rest: SHORTEST_REST,
+            slice_fraction: gains.first_fraction,
             started: now,
             last_window: now,
             last_quiet: now,
+        };
+        controller.set_target(target);
+        controller
+    }
+
+    pub(super) fn set_target(&mut self, target: Target) {
+        self.target = target;
+        self.slice_fraction = self.slice_fraction.min(self.gains.first_fraction);
+        let probe_p99 = self.probe_p99();
+        for watch in self.sources.values_mut() {
+            watch.aim_at(target, probe_p99);
+            watch.account.forgive(&self.gains);
         }
     }
 
-    pub fn set_max_share(&mut self, max_share: f64) {
-        self.max_share = max_share;
-    }
-
-    pub fn set_target(&mut self, target: Target) {
-        self.target = target;
-        self.level = self.level.min(FIRST_LEVEL);
-        self.credit = self.credit.max(0.0);
-        self.rest = SHORTEST_REST;
-    }
-
-    pub fn baseline_p99(&self) -> Option<Duration> {
-        self.baseline.latencies().p99()
-    }
-
-    /// Takes in the window that ends at `now`. Windows should be about 20 ms long.
-    pub fn observe(&mut self, window: &Window, demand: Demand, now: Instant) {
-        let length = now - std::mem::replace(&mut self.last_window, now);
-        if demand == Demand::Quiet {
-            self.baseline.add(window, length, now);
+    /// Takes in the window that ends at `now`.
+    pub(super) fn observe(
+        &mut self,
+        window: &[(Source, &Latencies)],
+        activity: Activity,
+        now: Instant,
+    ) -> Feedback {
+        self.update_sources(window, activity, now);
+        if !activity.has_worked {
             self.last_quiet = now;
         }
-        let samples = window.all();
-        self.settle_accounts(&samples, length);
-        let has_baseline = self.has_baseline(now);
-        match &mut self.phase {
-            Phase::Measuring { until } if now >= *until && has_baseline => {
-                self.phase = Phase::Working;
+        let gains = self.gains;
+        let is_in_debt = self.judges().any(|(_, watch)| watch.account.is_in_debt());
+        match self.phase {
+            Phase::Measuring { until } if now < until || !self.has_baseline() => {}
+            Phase::Resting { .. } if is_in_debt => {}
+            _ if is_in_debt => return self.begin_rest(activity, now),
+            Phase::Measuring { .. } | Phase::Resting { .. } => self.phase = Phase::Working,
+            _ if (now - self.last_quiet).as_secs_f64() >= gains.remeasure_every_seconds => {
+                let until = now + Duration::from_secs_f64(gains.remeasure_for_seconds);
+                self.phase = Phase::Measuring { until };
             }
-            Phase::Measuring { .. } => {}
-            Phase::Resting { .. } if self.credit >= 0.0 => self.phase = Phase::Working,
-            Phase::Resting { seen, .. } if demand == Demand::Quiet => seen.add(&samples),
-            Phase::Resting { .. } => {}
-            Phase::Working if self.credit < 0.0 => self.begin_rest(demand, now),
-            Phase::Working if now - self.last_quiet >= REMEASURE_EVERY => {
-                self.phase = Phase::Measuring { until: now + REMEASURE_FOR };
-            }
-            Phase::Working if demand == Demand::Worked => self.steer(&samples),
+            Phase::Working if activity.has_worked => return self.steer(window),
             // An allowance that nobody uses proves nothing, so the next job starts small.
-            Phase::Working => self.level = self.level.min((self.level * 0.98).max(FIRST_LEVEL)),
+            Phase::Working if self.slice_fraction > gains.first_fraction => {
+                self.scale_slice(1.0 - gains.tail_cut);
+            }
+            Phase::Working => {}
         }
+        Feedback::Nothing
     }
 
-    pub fn allowance(&self) -> Allowance {
-        let (longest, target) = (self.longest_slice(), self.target_latency());
-        let hold = match &self.phase {
-            Phase::Working => None,
-            Phase::Measuring { .. } => Some(Hold::Baseline),
-            Phase::Resting { seen, since } => Some(match seen.p99() {
-                Some(p99) if p99 > target && self.last_window - *since >= SHORTEST_REST => {
-                    Hold::ClientsSlow { p99_ms: milliseconds(p99), target_ms: milliseconds(target) }
-                }
-                _ => Hold::BackingOff,
-            }),
+    pub(super) fn pace(&self) -> Pace {
+        let highest = |figure: fn(&Watch) -> f64| {
+            self.judges().map(|(_, watch)| figure(watch)).fold(0.0, f64::max)
         };
-        let share = (self.level / FULL_SHARE).min(self.max_share);
-        let transit = self.baseline.transit(longest / 2);
-        // By the longest slice, so that a cut is not undone by sending more of the shorter ones.
-        let to_fill = share * (transit + longest).div_duration_f64(longest);
-        // A short gap between slices is not worth filling: the waiting clients are served in it.
-        let depth = ((to_fill - 0.4).ceil() as usize).max(1);
-        Allowance { slice: longest.mul_f64(self.level), share, transit, target, depth, hold }
-    }
+        let room = self.judges().map(|(_, watch)| watch.room()).min().unwrap_or(AUTO_MARGIN);
+        let longest_slice = Watch::longest_slice(room).clamp(SHORTEST_SLICE, SLICE_CEILING);
+        // A slice turns a lesser stall into a late request, so slices give way as those use up what
+        // a p99 allows.
+        let unspent = 1.0 - highest(Watch::barely_late_rate) / ALLOWED_LATE_RATE;
+        let slice = longest_slice.mul_f64(self.slice_fraction.min(unspent).max(0.0));
 
-    fn has_baseline(&self, now: Instant) -> bool {
-        let samples = self.baseline.latencies().count();
-        samples >= BASELINE_SAMPLES || (samples > 0 && now - self.started >= BASELINE_TIME)
-    }
-
-    fn target_latency(&self) -> Duration {
-        match self.target {
-            Target::Auto => self.baseline_p99().unwrap_or_default() + AUTO_MARGIN,
-            Target::Fixed(span) => span.get(),
+        let probe = &self.sources[&Source::Probe];
+        let transit = probe.baseline.transit(longest_slice / 2);
+        // What a slice waits behind clients looks like its own cost, and must not be most of it.
+        let queue = probe.baseline.usual(0.5).saturating_sub(transit);
+        let clients = self.judges().find(|(source, _)| *source == Source::Clients);
+        let shown = clients.map_or(probe, |(_, watch)| watch);
+        let quiet = [shown, probe].map(|watch| watch.baseline.latencies().p99());
+        Pace {
+            slice: slice.max(SHORTEST_SLICE + 2 * queue).min(longest_slice),
+            longest_slice,
+            share: (self.slice_fraction / self.gains.full_share_fraction).min(1.0),
+            transit,
+            target: shown.target,
+            baseline_p99: quiet.into_iter().flatten().next(),
+            room,
+            late_rate: highest(Watch::late_rate),
+            has_dense_clients: self.has_dense_clients(),
+            hold: self.hold(),
         }
     }
 
-    /// Rests on the median, so that a spike in the baseline cannot make slices longer or shorter.
-    fn longest_slice(&self) -> Duration {
-        let room = match self.target {
-            Target::Auto => AUTO_MARGIN,
-            Target::Fixed(span) => span.get().saturating_sub(self.baseline.usual(0.5)),
+    fn update_sources(
+        &mut self,
+        window: &[(Source, &Latencies)],
+        activity: Activity,
+        now: Instant,
+    ) {
+        let around = Circumstances {
+            gains: &self.gains,
+            target: self.target,
+            probe_p99: self.probe_p99(),
+            has_worked: activity.has_worked,
+            excuses_stalls: activity.excuses_stalls,
+            length: now - self.last_window,
+            now,
         };
-        room.mul_f64(LONGEST_SLICE).clamp(Duration::from_micros(100), SLICE_CEILING)
+        self.last_window = now;
+        for (source, _) in window.iter().filter(|(_, samples)| samples.count() > 0) {
+            self.sources.entry(*source).or_insert_with(|| Watch::new(&self.gains, now));
+        }
+        let nothing = Latencies::default();
+        for (source, watch) in &mut self.sources {
+            watch.observe(samples_of(window, *source).unwrap_or(&nothing), around);
+        }
+        // By then its baseline would be out of date.
+        let forgotten_after = Duration::from_secs_f64(2.0 * self.gains.generation_age_seconds);
+        self.sources.retain(|source, watch| {
+            *source == Source::Probe || watch.silent_for(now) < forgotten_after
+        });
     }
 
-    fn foreign_late_rate(&self) -> f64 {
-        let quiet = self.baseline.latencies();
-        quiet.count_over(self.target_latency()) as f64 / quiet.count().max(1) as f64
-    }
-
-    fn settle_accounts(&mut self, samples: &Latencies, length: Duration) {
-        let count = samples.count() as f64;
-        let rate = count / length.as_secs_f64().max(1e-3);
-        self.samples_per_second += (rate - self.samples_per_second) * 0.2;
-        // An automatic target is itself an estimate of the p99, which chance alone often passes.
-        let most =
-            if self.target == Target::Auto { 2.0 * ALLOWED_LATE_RATE } else { ALLOWED_LATE_RATE };
-        let earning = (OWN_LATE_RATE + 2.0 * self.foreign_late_rate()).min(most);
-        let per_second = self.samples_per_second * earning;
-        // With few samples, a second's earnings would not cover one chance outlier.
-        let most_credit = (per_second * SAVINGS.as_secs_f64()).max(3.0);
-        let most_debt = (per_second * self.rest.as_secs_f64()).max(20.0 * earning);
-        let late = samples.count_over(self.target_latency()) as f64;
-        if count > 0.0 {
-            self.late_windows =
-                if late > count * ALLOWED_LATE_RATE { self.late_windows + 1 } else { 0 };
-        }
-        let savings =
-            self.credit.min(if self.late_windows >= SUSTAINED { 0.0 } else { most_credit });
-        self.credit = (savings + count * earning - late).max(-most_debt);
-        if self.excuses > 0 && self.late_windows < SUSTAINED {
-            self.credit = self.credit.max(0.0);
-        }
-        self.lately.fade_into(
-            (-length.div_duration_f64(SAVINGS)).exp(),
-            Lateness { requests: count, late },
-        );
-        if self.credit >= most_credit / 2.0 {
-            self.rest = SHORTEST_REST;
-        }
-    }
-
-    fn begin_rest(&mut self, demand: Demand, now: Instant) {
-        self.phase = Phase::Resting { seen: Box::default(), since: now };
-        if demand == Demand::Worked {
-            self.level = (self.level * 0.5).max(LOWEST_LEVEL);
-        }
-        let ours = demand == Demand::Worked && self.foreign_late_rate() < OWN_LATE_RATE;
-        self.rest = if ours { (self.rest * 2).min(LONGEST_REST) } else { SHORTEST_REST };
-    }
-
-    fn steer(&mut self, samples: &Latencies) {
-        let Some(p99) = samples.p99() else { return };
-        let target = self.target_latency();
-        // A spike in the baseline must not eat the margin.
-        let typical = self.baseline.usual(0.5).min(target);
-        let floor = self.baseline.usual(0.95).min((typical + target) / 2);
-        let aim = floor + (target - floor).mul_f64(AIM);
-        let factor = if samples.quantile(0.8) > target {
-            0.6
-        } else {
-            // A tail alone may be someone else's spike, so its size does not deepen the cut.
-            let spare = 1.0 - p99.div_duration_f64(aim);
-            1.0 + (spare * 0.4).clamp(-0.05, 0.3)
+    /// The sources whose latency counts now.
+    fn judges(&self) -> impl Iterator<Item = (Source, &Watch)> {
+        let has_a_say = |(source, watch): &(Source, &Watch)| match source {
+            Source::Probe => !self.has_dense_clients(),
+            _ => watch.account.is_in_debt() || self.is_heard(watch),
         };
-        let highest = 1.0 - (1.0 - CROWDED_LEVEL) * (self.lately.rate() / CROWDED).min(1.0);
-        self.level = (self.level * factor).clamp(LOWEST_LEVEL, highest);
+        self.sources.iter().map(|(source, watch)| (*source, watch)).filter(has_a_say)
     }
+
+    fn is_heard(&self, watch: &Watch) -> bool {
+        watch.silent_for(self.last_window).as_secs_f64() < self.gains.silence_seconds
+    }
+
+    fn has_dense_clients(&self) -> bool {
+        self.sources.get(&Source::Clients).is_some_and(|clients| {
+            self.is_heard(clients) && clients.requests_per_second() >= DENSE_REQUESTS_PER_SECOND
+        })
+    }
+
+    fn probe_p99(&self) -> Duration {
+        self.sources[&Source::Probe].baseline.latencies().quantile(0.99)
+    }
+
+    fn has_baseline(&self) -> bool {
+        let samples: u64 = self.sources.values().map(|it| it.baseline.latencies().count()).sum();
+        let knows_transit = self.sources[&Source::Probe].baseline.latencies().count() > 1;
+        (samples >= BASELINE_SAMPLES && knows_transit)
+            || (samples > 0 && self.last_window - self.started >= BASELINE_TIME)
+    }
+
+    fn hold(&self) -> Option<Hold> {
+        let since = match self.phase {
+            Phase::Working => return None,
+            Phase::Measuring { .. } => return Some(Hold::Baseline),
+            Phase::Resting { since } => since,
+        };
+        let has_lasted =
+            (self.last_window - since).as_secs_f64() >= self.gains.shortest_rest_seconds;
+        let slow = self.judges().find_map(|(_, watch)| {
+            let p99 = watch.while_resting.p99().filter(|p99| has_lasted && *p99 > watch.target)?;
+            Some(Hold::ClientsSlow {
+                p99_ms: milliseconds(p99),
+                target_ms: milliseconds(watch.target),
+            })
+        });
+        slow.or(Some(Hold::BackingOff))
+    }
+
+    fn begin_rest(&mut self, activity: Activity, now: Instant) -> Feedback {
+        self.phase = Phase::Resting { since: now };
+        for watch in self.sources.values_mut() {
+            watch.while_resting.clear();
+            if watch.account.is_in_debt() {
+                let foreign_late_rate = watch.foreign_late_rate();
+                watch.account.begin_rest(activity.has_worked, foreign_late_rate, &self.gains);
+            }
+        }
+        if !activity.has_worked {
+            return Feedback::Nothing;
+        }
+        self.scale_slice(1.0 - self.gains.deep_cut);
+        Feedback::Rest
+    }
+
+    fn steer(&mut self, window: &[(Source, &Latencies)]) -> Feedback {
+        let factors = self.judges().filter_map(|(source, watch)| {
+            watch.steering_factor(samples_of(window, source)?, &self.gains)
+        });
+        let Some(factor) = factors.reduce(f64::min) else { return Feedback::Nothing };
+        self.scale_slice(factor);
+        Feedback::Steer(factor)
+    }
+
+    fn scale_slice(&mut self, factor: f64) {
+        self.slice_fraction = (self.slice_fraction * factor).clamp(self.gains.lowest_fraction, 1.0);
+    }
+}
+
+fn samples_of<'a>(window: &[(Source, &'a Latencies)], source: Source) -> Option<&'a Latencies> {
+    window.iter().find(|(it, _)| *it == source).map(|(_, samples)| *samples)
 }

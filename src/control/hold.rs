@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::Limit;
 use crate::units;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -89,8 +90,40 @@ impl Hold {
         Self::Topology { detail: "the server has changed".into() }
     }
 
-    pub fn is_for_lateness(&self) -> bool {
-        matches!(self, Self::BackingOff | Self::ClientsSlow { .. })
+    /// What the operator can do about it, unless it passes by itself or its own words say that.
+    pub fn advice(&self) -> Option<&'static str> {
+        Some(match self {
+            Self::Baseline | Self::Watching | Self::MemoryFull { .. } | Self::Connections => {
+                return None;
+            }
+            Self::BackingOff => Limit::Target.advice(),
+            Self::ClientsSlow { .. } => {
+                "The job goes on when they recover. If this latency is usual for them, raise the \
+                 target with `slacktide target` or --target."
+            }
+            Self::ReplicaLag { .. } => Limit::Replicas.advice(),
+            Self::ReplicaSyncing { .. } => {
+                "The job goes on when the sync has ended. If it never does, look at that replica's log."
+            }
+            Self::LazyFree { .. } => {
+                "The job goes on when the server has freed them. There is nothing to do."
+            }
+            Self::Reclaiming => {
+                "The job goes on within half a minute. With memory_purge = false in the config it \
+                 does not wait for this, but clients may."
+            }
+            Self::Rehashing => {
+                "This takes some seconds. With rehash_help = false in the config, the server is left \
+                 to do it alone."
+            }
+            Self::LogBehind => "Read from the pipe, or cancel the job and log to a file.",
+            Self::NoAnswer | Self::Unreachable { .. } | Self::Refused { .. } => {
+                "The job tries again by itself and loses nothing. Check the server and the way to it."
+            }
+            Self::Topology { .. } => {
+                "The job goes on when the deployment is stable. If that takes long, check its nodes."
+            }
+        })
     }
 
     /// Whether a server that answers SCAN may still be in this state.
@@ -116,7 +149,11 @@ impl fmt::Display for Hold {
             }
             Self::ReplicaSyncing { replica } => write!(out, "replica {replica} is in a full sync"),
             Self::LazyFree { objects } => {
-                write!(out, "lazy-free backlog of {} objects", units::count(*objects))
+                let objects = units::count(*objects);
+                write!(
+                    out,
+                    "the server is freeing deleted values in the background ({objects} left)"
+                )
             }
             Self::Reclaiming => write!(out, "the server is giving freed memory back to the system"),
             Self::Rehashing => write!(out, "helping the server to finish resizing its table"),

@@ -2,68 +2,73 @@
 
 use std::time::{Duration, Instant};
 
-use super::Allowance;
+use super::{Allowance, Timing};
 
-/// A longer slice was most likely a stall of the server's own, and does not call for a long gap.
-const MOST_CHARGED: Duration = Duration::from_millis(50);
+/// Five times the longest slice that is ever planned. More was a stall of the server's own, or a
+/// key that the accounts of late requests pay for.
+pub(super) const MOST_CHARGED: Duration = Duration::from_millis(50);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Start {
-    Now,
-    At(Instant),
-    AfterAReply,
-}
+/// Slices that follow each other with no gap would let the server's queue grow without bound. With
+/// this part of each left free, a delay is worked off within five of them.
+const GAP: f64 = 0.2;
 
 #[derive(Debug)]
 pub(super) struct Pacer {
     in_flight: usize,
     next_start: Instant,
-    last_finish: Instant,
+    /// When the slices whose replies are not waited for have had their time.
+    unwatched_until: Instant,
+    last_answered: Instant,
 }
 
 impl Pacer {
     pub(super) fn new(now: Instant) -> Self {
-        Self { in_flight: 0, next_start: now, last_finish: now }
+        Self { in_flight: 0, next_start: now, unwatched_until: now, last_answered: now }
     }
 
-    pub(super) fn is_full(&self, allowance: &Allowance) -> bool {
-        self.in_flight >= allowance.depth
+    pub(super) fn in_flight(&self) -> usize {
+        self.in_flight
     }
 
-    pub(super) fn next_start(&self, allowance: &Allowance, now: Instant) -> Start {
-        if self.is_full(allowance) {
-            Start::AfterAReply
-        } else if now < self.next_start {
-            Start::At(self.next_start)
-        } else {
-            Start::Now
-        }
+    pub(super) fn next_start(&self) -> Instant {
+        self.next_start.max(self.unwatched_until)
     }
 
     /// Books a slice that is expected to occupy the server for `expected`.
     pub(super) fn start(&mut self, expected: Duration, allowance: &Allowance, now: Instant) {
         self.in_flight += 1;
-        self.next_start = now + expected.min(MOST_CHARGED).div_f64(allowance.share);
+        self.next_start = now + spacing(expected, allowance);
+    }
+
+    /// Books a slice whose reply will come long after its work.
+    pub(super) fn start_unwatched(&mut self, expected: Duration, allowance: &Allowance, now: Instant) {
+        self.unwatched_until = now + spacing(expected, allowance);
     }
 
     /// Corrects the booking, and gives how long the slice occupied the server: its round trip, less
-    /// the transit and any wait behind another slice. It has left `deferred` work behind.
-    pub(super) fn finish(
-        &mut self,
-        started: Instant,
-        deferred: Duration,
-        allowance: &Allowance,
-        now: Instant,
-    ) -> Duration {
-        let busy =
-            now - (started + allowance.transit).max(std::mem::replace(&mut self.last_finish, now));
+    /// the transit and any wait behind another slice.
+    pub(super) fn finish(&mut self, timing: Timing, allowance: &Allowance) -> Duration {
+        let mut began = timing.sent + allowance.transit;
+        // A lane that has waited for a CPU reports out of order.
+        if self.last_answered <= timing.answered {
+            began = began.max(self.last_answered);
+            self.last_answered = timing.answered;
+        }
+        let busy = timing.answered.saturating_duration_since(began);
         self.in_flight -= 1;
-        let earned = started + (busy + deferred).min(MOST_CHARGED).div_f64(allowance.share);
+        let earned = timing.sent + busy.min(MOST_CHARGED).div_f64(allowance.share);
         self.next_start = if self.in_flight == 0 { earned } else { self.next_start.max(earned) };
         busy
     }
 
-    pub(super) fn is_idle(&self) -> bool {
-        self.in_flight == 0
+    /// A slice was not sent after all, or its reply is lost.
+    pub(super) fn abandon(&mut self) {
+        self.in_flight -= 1;
     }
+}
+
+/// For a slice whose reply the next does not wait for.
+fn spacing(expected: Duration, allowance: &Allowance) -> Duration {
+    let gap = allowance.transit.min(expected.mul_f64(GAP));
+    (expected + gap).min(MOST_CHARGED).div_f64(allowance.share)
 }

@@ -1,18 +1,18 @@
-//! Where the relay and the probe leave their samples for the law.
+//! Where the relay leaves its samples for the budget.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::Window;
+use super::Latencies;
 
 /// No request is watched.
 const NOBODY: u64 = 0;
 
 #[derive(Debug)]
 pub struct Sensor {
-    window: Mutex<Window>,
+    window: Mutex<Latencies>,
     epoch: Instant,
     /// The send time of one client request in flight. A stall delays all of them alike, so one is
     /// enough to see it before any reply comes.
@@ -27,15 +27,11 @@ impl Default for Sensor {
 
 impl Sensor {
     pub fn record_client(&self, latency: Duration) {
-        self.window.lock().clients.record(latency);
-    }
-
-    pub fn record_probe(&self, latency: Duration) {
-        self.window.lock().probes.record(latency);
+        self.window.lock().record(latency);
     }
 
     /// Trades the samples so far for the empty window `spare`.
-    pub fn swap(&self, spare: &mut Window) {
+    pub fn swap(&self, spare: &mut Latencies) {
         std::mem::swap(&mut *self.window.lock(), spare);
     }
 

@@ -1,24 +1,32 @@
 //! Learns what one key costs, and so how many fit in a slice.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::Cost;
+
+/// The cost is the mean of the middle half of this many slices. The dearest have most likely waited
+/// behind someone else's command, and the cheapest had luck on the network.
 const RECENT: usize = 8;
-/// Which of them count, in order of cost per key.
-const TRUSTED: std::ops::Range<usize> = 2..6;
-const FIRST_SIZE: usize = 10;
+const TRUSTED: std::ops::Range<usize> = RECENT / 4..RECENT * 3 / 4;
+/// The quickest of this many replies that are held back was hardly held longer than any must be.
+const KEPT_BOUNDS: usize = 32;
+/// Fits in a slice of 1 ms for all but giant keys, and six doublings lead from it to a full batch.
+pub(super) const FIRST_SIZE: usize = 10;
+/// A slice that is less overlong than this says more about chance than about its keys.
 const OVERLONG: f64 = 1.5;
 
 /// Sizes one kind of command: COUNT for SCAN, or keys per UNLINK.
 ///
 /// A rise in cost is heeded by the very next slice. A stall that was not the keys' doing is
-/// forgotten one slice later.
+/// forgotten one slice later. A size is at most twice one that has been tried.
 #[derive(Debug, Clone)]
 pub struct Sizer {
-    /// Work that the server does after it has replied, which no round trip shows.
-    pub deferred_per_key: Duration,
     /// Keys and seconds of the latest slices, newest first.
     recent: [(f64, f64); RECENT],
     seconds_per_key: f64,
+    /// Keys and the most seconds that they can have taken, while replies are held back.
+    bounds: VecDeque<(f64, f64)>,
     /// Twice the largest recent size, within `largest`.
     proven: usize,
     largest: usize,
@@ -27,38 +35,51 @@ pub struct Sizer {
 impl Sizer {
     pub fn up_to(largest: usize) -> Self {
         Self {
-            deferred_per_key: Duration::ZERO,
             seconds_per_key: 0.0,
             recent: [(0.0, 0.0); RECENT],
+            bounds: VecDeque::new(),
             proven: FIRST_SIZE.min(largest),
             largest,
         }
     }
 
     pub fn size(&self, slice: Duration) -> usize {
-        let (slice, (keys, seconds)) = (slice.as_secs_f64(), self.recent[0]);
-        // A slice that is not plainly too long says more about chance than about its keys.
+        let slice = slice.as_secs_f64();
+        if let Some(bound) = self.bound_per_key(slice) {
+            return ((slice / bound) as usize).clamp(1, self.largest);
+        }
+        let (keys, seconds) = self.recent[0];
         let latest = if seconds > slice * OVERLONG { seconds / keys } else { 0.0 };
-        let per_key = self.seconds_per_key.max(latest) + self.deferred_per_key.as_secs_f64();
-        ((slice / per_key) as usize).clamp(1, self.proven)
+        ((slice / self.seconds_per_key.max(latest)) as usize).clamp(1, self.proven)
     }
 
-    /// How long `keys` should occupy the server.
-    pub fn cost(&self, keys: usize) -> Duration {
-        Duration::from_secs_f64(self.seconds_per_key * keys as f64) + self.deferred(keys)
+    /// How long `keys` should occupy the server, where batches are sized for `slice`.
+    pub fn cost(&self, keys: usize, slice: Duration) -> Duration {
+        let per_key = self.bound_per_key(slice.as_secs_f64()).unwrap_or(self.seconds_per_key);
+        Duration::from_secs_f64(per_key * keys as f64)
     }
 
-    pub fn deferred(&self, keys: usize) -> Duration {
-        self.deferred_per_key * keys as u32
+    fn bound_per_key(&self, slice: f64) -> Option<f64> {
+        self.bounds.iter().map(|(keys, seconds)| seconds.max(slice / 2.0) / keys).reduce(f64::min)
     }
 
-    pub fn learn(&mut self, keys: usize, busy: Duration) {
+    pub fn learn(&mut self, keys: usize, cost: Cost) {
+        let keys = keys.max(1) as f64;
+        match cost {
+            Cost::About(busy) => self.learn_cost(keys, busy.as_secs_f64()),
+            Cost::AtMost(most) => {
+                self.bounds.truncate(KEPT_BOUNDS - 1);
+                self.bounds.push_front((keys, most.as_secs_f64()));
+            }
+        }
+    }
+
+    fn learn_cost(&mut self, keys: f64, seconds: f64) {
+        self.bounds.clear();
         self.recent.rotate_right(1);
-        self.recent[0] = (keys.max(1) as f64, busy.as_secs_f64());
+        self.recent[0] = (keys, seconds);
         let mut sorted = self.recent;
         sorted.sort_by(|a, b| (a.1 / a.0.max(1.0)).total_cmp(&(b.1 / b.0.max(1.0))));
-        // The dearest have most likely waited behind someone else's command, and the cheapest had
-        // luck on the network.
         let (counted, seconds) =
             sorted[TRUSTED].iter().fold((0.0, 0.0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
         self.seconds_per_key = seconds / f64::max(counted, 1.0);
@@ -76,7 +97,7 @@ mod tests {
     fn sizes(sizer: &mut Sizer, micros_per_key: u32, slices: usize) -> Vec<usize> {
         let step = |_| {
             let size = sizer.size(SLICE);
-            sizer.learn(size, Duration::from_micros(size as u64) * micros_per_key);
+            sizer.learn(size, Cost::About(Duration::from_micros(size as u64) * micros_per_key));
             size
         };
         (0..slices).map(step).collect()
@@ -108,7 +129,8 @@ mod tests {
         for jitter in [-400, 0, 400, 0, -500, 100, 0, 300].into_iter().cycle().take(100) {
             let size = sizer.size(SLICE);
             assert!(size <= 700, "{size}");
-            sizer.learn(size, Duration::from_micros((size as u64).saturating_add_signed(jitter)));
+            let busy = Duration::from_micros((size as u64).saturating_add_signed(jitter));
+            sizer.learn(size, Cost::About(busy));
         }
     }
 

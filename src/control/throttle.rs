@@ -1,148 +1,213 @@
-//! One server's budget, which every job on that server draws on in turn.
+//! Shares one server's budget between threads, and makes them wait as it says.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, MappedMutexGuard, Mutex, MutexGuard};
 
-use super::pacer::{Pacer, Start};
-use super::{Allowance, Demand, Sensor};
-
-/// How often a waiting lane asks whether it is still wanted.
-const POLL: Duration = Duration::from_millis(20);
-/// A request that is this much overdue waits on something other than the server's queue.
-const LONGEST_BRAKE: Duration = Duration::from_millis(20);
-const BRAKE_POLL: Duration = Duration::from_micros(200);
+use super::budget::{TICK, Ticket, Wait};
+use super::{Answer, Budget, Cost, Extras, Finding, Latencies, Question, Request, Sensor, Source};
 
 #[derive(Debug)]
 pub struct Throttle {
     state: Mutex<State>,
+    /// Wakes the lanes that have met an obstacle.
+    news: Condvar,
     sensor: Arc<Sensor>,
 }
 
 #[derive(Debug)]
 struct State {
-    allowance: Allowance,
-    pacer: Pacer,
-    /// The waiting lanes, first come first served. Only the first is ever woken.
+    budget: Budget,
+    /// The lanes that wait for a turn, first come first served. Only the first is ever woken.
     queue: VecDeque<Arc<Condvar>>,
-    demand: Demand,
-    busy: Duration,
 }
 
 /// The right to one slice. Send it at once, and end the turn when it is answered.
 #[derive(Debug)]
 pub struct Turn<'a> {
+    pub extras: Extras,
     throttle: &'a Throttle,
-    started: Option<Instant>,
+    ticket: Option<Ticket>,
+}
+
+/// While one of these lives, no other question is put to the server.
+#[derive(Debug)]
+pub struct Asking<'a> {
+    pub question: Question,
+    throttle: &'a Throttle,
+    finding: Option<Finding>,
+}
+
+/// Why a wait has ended early.
+#[derive(Debug)]
+pub enum Stop<'a> {
+    Halted,
+    /// The lane must ask the server, and may then wait again.
+    Ask(Asking<'a>),
 }
 
 impl State {
     /// Wakes the first lane, unless it must wait for a reply anyway.
-    fn wake_next(&self) {
-        if let Some(next) = self.queue.front().filter(|_| !self.pacer.is_full(&self.allowance)) {
-            next.notify_one();
-        }
+    fn wake_next(&self) -> bool {
+        self.queue.front().is_some_and(|next| !self.budget.is_full() && next.notify_one())
     }
 }
 
 impl Throttle {
-    pub fn new(allowance: Allowance, sensor: Arc<Sensor>) -> Self {
-        let state = State {
-            allowance,
-            pacer: Pacer::new(Instant::now()),
-            queue: VecDeque::new(),
-            demand: Demand::Quiet,
-            busy: Duration::ZERO,
-        };
-        Self { state: Mutex::new(state), sensor }
+    pub fn new(budget: Budget, sensor: Arc<Sensor>) -> Self {
+        let state = State { budget, queue: VecDeque::new() };
+        Self { state: Mutex::new(state), news: Condvar::new(), sensor }
     }
 
-    pub fn allowance(&self) -> Allowance {
-        self.state.lock().allowance.clone()
+    pub fn budget(&self) -> MappedMutexGuard<'_, Budget> {
+        MutexGuard::map(self.state.lock(), |state| &mut state.budget)
     }
 
-    pub fn allow(&self, allowance: Allowance) {
+    /// Ends a window of latency, and gives the probe's samples.
+    pub fn tick(&self, clients: &Latencies) -> Latencies {
         let mut state = self.state.lock();
-        state.allowance = allowance;
+        let probes = state.budget.tick(&[(Source::Clients, clients)], Instant::now());
         state.wake_next();
+        self.news.notify_all();
+        probes
     }
 
-    /// Whether any slice ran since the last call.
-    pub fn take_demand(&self) -> Demand {
+    pub fn spare_question(&self) -> Option<Asking<'_>> {
+        let question = self.budget().take_spare_question(Instant::now())?;
+        Some(Asking { question, throttle: self, finding: None })
+    }
+
+    /// Waits until nothing but its turn is in the way of `request`.
+    pub fn await_room(
+        &self,
+        request: &Request,
+        is_halted: &dyn Fn() -> bool,
+    ) -> Result<(), Stop<'_>> {
         let mut state = self.state.lock();
-        let next = if state.pacer.is_idle() { Demand::Quiet } else { Demand::Worked };
-        std::mem::replace(&mut state.demand, next)
-    }
-
-    /// The server time that all slices so far have taken.
-    pub fn busy(&self) -> Duration {
-        self.state.lock().busy
-    }
-
-    /// Waits until a slice that should take `expected` may start, or until `abandoned` says so.
-    pub fn turn(&self, expected: Duration, abandoned: impl Fn() -> bool) -> Option<Turn<'_>> {
-        let mut state = self.state.lock();
-        let ticket = Arc::new(Condvar::new());
-        state.queue.push_back(ticket.clone());
-        let turn = loop {
-            if abandoned() {
-                break None;
-            }
-            let now = Instant::now();
-            let State { allowance, pacer, queue, demand, .. } = &mut *state;
-            let is_first = queue.front().is_some_and(|first| Arc::ptr_eq(first, &ticket));
-            let is_next = is_first && allowance.hold.is_none();
-            let wake = match pacer.next_start(allowance, now) {
-                Start::At(start) if is_next => start.min(now + POLL),
-                Start::Now if is_next && self.must_brake(allowance.target, now) => now + BRAKE_POLL,
-                Start::Now if is_next => {
-                    pacer.start(expected, allowance, now);
-                    *demand = Demand::Worked;
-                    break Some(Turn { throttle: self, started: Some(now) });
-                }
-                _ => now + POLL,
-            };
-            ticket.wait_until(&mut state, wake);
-        };
-        state.queue.retain(|waiting| !Arc::ptr_eq(waiting, &ticket));
-        state.wake_next();
-        turn
-    }
-
-    /// Whether a client's request is in flight and already late.
-    fn must_brake(&self, target: Duration, now: Instant) -> bool {
-        let waited = self.sensor.watched().map_or(Duration::ZERO, |sent| now - sent);
-        if waited > target + LONGEST_BRAKE {
-            self.sensor.watch_another();
-            return false;
+        while let Some(wait) = state.budget.obstacle(request, Instant::now()) {
+            self.sit_out(wait, &mut state, is_halted)?;
         }
-        waited > target
+        Ok(())
+    }
+
+    pub fn await_turn(
+        &self,
+        request: &Request,
+        is_halted: &dyn Fn() -> bool,
+    ) -> Result<Turn<'_>, Stop<'_>> {
+        let mut state = self.state.lock();
+        let place = Arc::new(Condvar::new());
+        loop {
+            state.queue.push_back(place.clone());
+            let outcome = self.stand_in_line(&place, request, &mut state, is_halted);
+            state.queue.retain(|waiting| !Arc::ptr_eq(waiting, &place));
+            state.wake_next();
+            match outcome.ok_or(Stop::Halted)? {
+                Ok(ticket) => {
+                    return Ok(Turn {
+                        extras: ticket.extras,
+                        throttle: self,
+                        ticket: Some(ticket),
+                    });
+                }
+                Err(obstacle) => self.sit_out(obstacle, &mut state, is_halted)?,
+            }
+        }
+    }
+
+    /// Gives a ticket, or an obstacle that must not hold up the lanes behind. `None` once halted.
+    fn stand_in_line(
+        &self,
+        place: &Arc<Condvar>,
+        request: &Request,
+        state: &mut MutexGuard<State>,
+        is_halted: &dyn Fn() -> bool,
+    ) -> Option<Result<Ticket, Wait>> {
+        while !is_halted() {
+            let mut oldest_request = self.sensor.watched();
+            let now = Instant::now();
+            if let Some(obstacle) = state.budget.obstacle(request, now) {
+                return Some(Err(obstacle));
+            }
+            let mut wait = Wait::ForAReply;
+            if state.queue.front().is_some_and(|first| Arc::ptr_eq(first, place)) {
+                if oldest_request.is_some_and(|sent| state.budget.is_past_braking(sent, now)) {
+                    self.sensor.watch_another();
+                    oldest_request = None;
+                }
+                match state.budget.admit(request, oldest_request, now) {
+                    Ok(ticket) => return Some(Ok(ticket)),
+                    Err(refusal) => wait = refusal,
+                }
+            }
+            place.wait_until(state, wake_time(&wait));
+        }
+        None
+    }
+
+    fn sit_out(
+        &self,
+        obstacle: Wait,
+        state: &mut MutexGuard<State>,
+        is_halted: &dyn Fn() -> bool,
+    ) -> Result<(), Stop<'_>> {
+        if let Wait::Ask(question) = obstacle {
+            return Err(Stop::Ask(Asking { question, throttle: self, finding: None }));
+        }
+        self.news.wait_until(state, wake_time(&obstacle));
+        if is_halted() { Err(Stop::Halted) } else { Ok(()) }
+    }
+
+    /// Tells the waiting lanes of a change in the budget.
+    fn update<T>(&self, change: impl FnOnce(&mut Budget, Instant) -> T) -> T {
+        let mut state = self.state.lock();
+        let outcome = change(&mut state.budget, Instant::now());
+        let next = state.queue.front().filter(|_| !state.budget.is_full()).cloned();
+        drop(state);
+        let has_woken = next.is_some_and(|next| next.notify_one());
+        self.news.notify_all();
+        if has_woken {
+            // On a shared core, its slice should go out before this lane's reply is parsed.
+            std::thread::yield_now();
+        }
+        outcome
+    }
+}
+
+/// At least once a window, to ask whether the lane is still wanted.
+fn wake_time(wait: &Wait) -> Instant {
+    let next_window = Instant::now() + TICK;
+    match wait {
+        Wait::Until(time, _) => next_window.min(*time),
+        _ => next_window,
     }
 }
 
 impl Turn<'_> {
-    /// Lets the next lane go once the `deferred` work is done too, and gives how long the slice itself
-    /// occupied the server.
-    pub fn end(&mut self, deferred: Duration) -> Duration {
-        let Some(started) = self.started.take() else { return Duration::ZERO };
-        let mut guard = self.throttle.state.lock();
-        let state = &mut *guard;
-        let busy = state.pacer.finish(started, deferred, &state.allowance, Instant::now());
-        state.busy += busy;
-        let next = state.queue.front().cloned();
-        drop(guard);
-        if next.is_some_and(|next| next.notify_one()) {
-            // On a shared core, its slice should go out before this lane's reply is parsed.
-            std::thread::yield_now();
-        }
-        busy
+    pub fn end(mut self, answer: Answer) -> Cost {
+        let ticket = self.ticket.take().expect("only a drop takes the ticket otherwise");
+        self.throttle.update(|budget, now| budget.finish(ticket, answer, now))
     }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        self.end(Duration::ZERO);
+        if let Some(ticket) = self.ticket.take() {
+            self.throttle.update(|budget, now| budget.abandon(ticket, now));
+        }
+    }
+}
+
+impl Asking<'_> {
+    pub fn answer(mut self, finding: Finding) {
+        self.finding = Some(finding);
+    }
+}
+
+impl Drop for Asking<'_> {
+    fn drop(&mut self) {
+        self.throttle.update(|budget, now| budget.learn(self.finding.take(), now));
     }
 }

@@ -51,26 +51,7 @@ impl Latencies {
     }
 }
 
-/// How many of some requests were over the target.
-#[derive(Debug, Default, Clone, Copy)]
-pub(super) struct Lateness {
-    pub requests: f64,
-    pub late: f64,
-}
-
-impl Lateness {
-    pub(super) fn rate(self) -> f64 {
-        self.late / self.requests.max(1.0)
-    }
-
-    /// Keeps the part `kept` of what is there, and adds `newer`.
-    pub(super) fn fade_into(&mut self, kept: f64, newer: Self) {
-        self.requests = self.requests * kept + newer.requests;
-        self.late = self.late * kept + newer.late;
-    }
-}
-
-/// What was measured since the law last looked.
+/// What was measured over some windows.
 #[derive(Debug, Default, Clone)]
 pub struct Window {
     pub clients: Latencies,
@@ -81,16 +62,5 @@ impl Window {
     pub fn clear(&mut self) {
         self.clients.clear();
         self.probes.clear();
-    }
-
-    pub fn add(&mut self, other: &Self) {
-        self.clients.add(&other.clients);
-        self.probes.add(&other.probes);
-    }
-
-    pub(super) fn all(&self) -> Latencies {
-        let mut all = self.clients.clone();
-        all.add(&self.probes);
-        all
     }
 }

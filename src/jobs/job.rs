@@ -13,6 +13,7 @@ use super::plan::Plan;
 use super::rate::{Permit, RateLimit};
 use super::report::{Report, State, Stop};
 use super::state::{Folder, Record, Recorder};
+use crate::control::JobShare;
 use crate::keys::Glob;
 use crate::sample::Subject;
 use crate::upstream::{Connection, Endpoint, Fault, Seat};
@@ -30,6 +31,7 @@ pub struct Job {
     /// Replaced as a whole, so that a lane can tell that it has changed.
     protect: Mutex<Arc<[Glob]>>,
     rate: Mutex<RateLimit>,
+    share: Option<JobShare>,
     stop: Mutex<Option<Stop>>,
     phase: Mutex<Phase>,
     /// Its right to connections.
@@ -53,6 +55,7 @@ impl Job {
         let job = Self {
             protect: Mutex::new(record.spec.protect.clone().into()),
             recorder: Recorder::new(folder.clone(), record, plan.limit, journal_bytes),
+            share: plan.max_share.map(JobShare::new),
             plan: Arc::new(plan),
             host,
             folder,
@@ -69,16 +72,15 @@ impl Job {
     /// An end that is not on disk yet is not announced, unless someone waits for a stop.
     pub fn report(&self) -> Report {
         let phase = self.phase();
-        let report = self.recorder.record().report.clone();
+        let mut report = self.recorder.record().report.clone();
         match phase {
             Phase::Running => Report { state: State::Running, ..report },
             Phase::Stopped => {
-                let mut notes = report.notes;
-                notes.push(
+                report.notes.push(
                     "it sends nothing more, but a file is slow to take its last state".into(),
                 );
-                let state = self.asked_stop().unwrap_or(Stop::Pause).state();
-                Report { state, hold: None, rate: 0.0, eta_seconds: None, notes, ..report }
+                report.stopped_as(self.asked_stop().unwrap_or(Stop::Pause).state());
+                report
             }
             Phase::Saved | Phase::Unsaved => report,
         }
@@ -106,7 +108,7 @@ impl Job {
             clock: self.host.clock.clone(),
             gauges,
             is_stopping: self.is_stopping.clone(),
-            max_share: self.plan.max_share,
+            share: self.share,
             large_values: self.host.large_values.clone(),
         }
     }
@@ -174,7 +176,10 @@ impl Job {
             let permit = self.rate.lock().take(wanted, self.host.clock.now());
             match permit {
                 Permit::Keys(keys) => return Ok(keys),
-                Permit::Wait(time) => pace.sleep(time.min(POLL)).await?,
+                Permit::Wait(time) => {
+                    *pace.gauges.rate_wait.lock() = Some(self.host.clock.now());
+                    pace.sleep(time.min(POLL)).await?;
+                }
             }
         }
     }

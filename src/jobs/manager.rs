@@ -154,7 +154,7 @@ impl Manager {
             id: claim.id,
             runner: self.runner,
             access,
-            target: self.deployment.tuning().target,
+            target: self.deployment.tuning().budget.target,
             dry_run: dry_run.as_ref(),
         };
         let made = intake::make(spec, origin, &claim.folder).and_then(|mut job| {

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::host::{Budget, Clock, LARGE_VALUE, LargeValuePermit, LargeValues};
+use super::host::{Budget, Clock, LARGE_VALUE, LargeValuePermit, LargeValues, Turn};
 use super::interrupt::Interrupt;
-use crate::control::{Hold, Sizer};
-use crate::upstream::{Booking, Connection, Fault, Reply, Write, pack};
+use crate::control::{Answer, Extras, Hold, JobShare, Limit, Request, Sizer, Timing, Work};
+use crate::upstream::{Connection, Fault, Info, Reply, pack};
 
 /// How often a task that waits asks whether it is still wanted.
 pub(super) const POLL: Duration = Duration::from_millis(20);
@@ -20,14 +20,11 @@ pub(super) const LARGEST_BATCH_BYTES: usize = 128 << 10;
 const SHOWN_AS_UNANSWERED: Duration = Duration::from_millis(500);
 /// At this interval syncs cost little, however slow the machine.
 const LONGEST_SYNC_WAIT: Duration = Duration::from_millis(4);
-/// About one round trip to a server nearby.
-const SHORTEST_WAIT: Duration = Duration::from_micros(100);
 
 /// What one job's lanes on one shard share.
 #[derive(Debug, Default)]
 pub(super) struct Gauges {
     pub is_halted: AtomicBool,
-    pub is_rehashing: AtomicBool,
     /// Why the shard is between two attempts.
     pub hold: Mutex<Option<Hold>>,
     pub count: AtomicUsize,
@@ -42,8 +39,8 @@ pub(super) struct Gauges {
     /// When the lanes that now wait will sync together.
     sync_due: Mutex<Option<Instant>>,
     awaiting_since: Mutex<Option<Instant>>,
-    /// When `--max-share` next allows a slice.
-    share_due: Mutex<Option<Instant>>,
+    /// When a lane last waited for `--max-rate`.
+    pub rate_wait: Mutex<Option<Instant>>,
 }
 
 impl Gauges {
@@ -64,7 +61,20 @@ impl Gauges {
         between_attempts
             .or(lane_hold.map(|(hold, _)| hold))
             .or(is_unanswered.then_some(Hold::NoAnswer))
-            .or(self.is_rehashing.load(Relaxed).then_some(Hold::Rehashing))
+    }
+
+    /// The budget has seen `limit`. If that is that no slice was ready, the job may know why.
+    pub(super) fn refine(&self, limit: Limit, slice: Duration, now: Instant) -> Limit {
+        // At one key a second, a lane waits for most of each second.
+        let waits_for_rate =
+            self.rate_wait.lock().is_some_and(|met| now - met < Duration::from_secs(1));
+        // While one half of the lanes syncs, the other has this much work for the server.
+        let covered = slice * (self.lanes.load(Relaxed) / 2).max(1) as u32;
+        match limit {
+            _ if waits_for_rate => Limit::MaxRate,
+            Limit::OwnCpu if self.sync_time() > covered => Limit::Disk,
+            limit => limit,
+        }
     }
 }
 
@@ -74,7 +84,7 @@ pub(super) struct Pace {
     pub clock: Arc<dyn Clock>,
     pub gauges: Arc<Gauges>,
     pub is_stopping: Arc<AtomicBool>,
-    pub max_share: Option<f64>,
+    pub share: Option<JobShare>,
     pub large_values: Arc<LargeValues>,
 }
 
@@ -122,22 +132,6 @@ impl Pace {
             }
         }
     }
-
-    async fn await_share(&self) -> Result<(), Interrupt> {
-        let due = *self.gauges.share_due.lock();
-        match due {
-            Some(due) => self.sleep(due.saturating_duration_since(self.clock.now())).await,
-            None => Ok(()),
-        }
-    }
-
-    fn charge_share(&self, sent: Instant, busy: Duration) {
-        if let Some(share) = self.max_share {
-            let mut due = self.gauges.share_due.lock();
-            let from = due.map_or(sent, |due| due.max(sent));
-            *due = Some(from + busy.min(SHOWN_AS_UNANSWERED).div_f64(share));
-        }
-    }
 }
 
 /// Commands that go to the server in one write.
@@ -158,24 +152,21 @@ impl Slice {
         pack(&mut self.packed, words);
         self.commands += 1;
     }
-
-    pub(super) fn commands(&self) -> usize {
-        self.commands
-    }
 }
 
 /// How a slice failed as a whole.
 #[derive(Debug)]
 pub(super) enum Unanswered {
-    NeverSent,
+    /// It was halted or no longer allowed, or the server failed before its turn.
+    NeverSent(Option<Fault>),
     MayHaveRun(Fault),
 }
 
 impl From<Unanswered> for Interrupt {
     fn from(unanswered: Unanswered) -> Self {
         match unanswered {
-            Unanswered::NeverSent => Self::Halted,
-            Unanswered::MayHaveRun(fault) => fault.into(),
+            Unanswered::NeverSent(None) => Self::Halted,
+            Unanswered::NeverSent(Some(fault)) | Unanswered::MayHaveRun(fault) => fault.into(),
         }
     }
 }
@@ -212,8 +203,10 @@ impl PacedConnection {
         keys: usize,
         sizer: &mut Sizer,
     ) -> Result<Vec<Reply>, Interrupt> {
-        self.pace.await_share().await?;
-        let mut replies = self.send_in_turn(slice, timed, keys, sizer, &|| true).await?;
+        let request = self.request(Work::Read, keys, 0, sizer);
+        let turn = await_turn(&*self.budget, &request, &mut *self.unpaced, &self.pace).await?;
+        let (mut replies, timing) = send(&mut *self.unpaced, slice, timed, &self.pace).await?;
+        sizer.learn(keys, turn.end(Answer { timing, memory: None, is_purge_refused: false }));
         replies.extend(self.unpaced.receive(slice.commands - timed).await?);
         Ok(replies)
     }
@@ -242,57 +235,72 @@ impl PacedConnection {
         Ok(replies)
     }
 
-    /// Waits until `--max-share`, the table, the allocator, the replicas and the lazy-free queue
-    /// can take `write`.
-    pub(super) async fn await_room(&mut self, write: Write) -> Result<(), Interrupt> {
-        self.pace.await_share().await?;
-        while self.pace.gauges.is_rehashing.load(Relaxed) {
-            self.pace.sleep(POLL).await?;
-        }
-        let mut wait = SHORTEST_WAIT;
-        loop {
-            match self.budget.book_write(&mut *self.unpaced, write).await? {
-                Booking::Booked => return Ok(()),
-                Booking::Held(hold) => self.pace.hold(hold).await?,
-                Booking::Undecided => {
-                    self.pace.sleep(wait).await?;
-                    wait = POLL.min(wait * 2);
-                }
-            }
-        }
+    /// `bytes` is what the slice adds to a replica's buffer.
+    pub(super) fn request(&self, work: Work, keys: usize, bytes: u64, sizer: &Sizer) -> Request {
+        let expected = sizer.cost(keys, self.budget.allowance().slice);
+        Request { work, keys, bytes, expected, share: self.pace.share }
     }
 
-    /// Sends a change for which `await_room` has waited, if it `is_allowed` when its turn has come.
+    /// Sits out any hold before a change is recorded and its checks begin to age.
+    pub(super) async fn await_room(&mut self, request: &Request) -> Result<(), Interrupt> {
+        let is_halted = || self.pace.is_halted();
+        let has_room = self.budget.await_room(request, &mut *self.unpaced, &is_halted).await?;
+        if has_room { Ok(()) } else { Err(Interrupt::Halted) }
+    }
+
+    /// Sends a change, if it `is_allowed` when its turn has come.
     pub(super) async fn write(
         &mut self,
-        slice: &Slice,
-        keys: usize,
+        slice: &mut Slice,
+        request: &Request,
         sizer: &mut Sizer,
         is_allowed: &(dyn Fn() -> bool + Sync),
     ) -> Result<Vec<Reply>, Unanswered> {
-        self.send_in_turn(slice, slice.commands, keys, sizer, is_allowed).await
+        let turn = await_turn(&*self.budget, request, &mut *self.unpaced, &self.pace).await?;
+        if !is_allowed() {
+            return Err(Unanswered::NeverSent(None));
+        }
+        let Extras { purges_pages, asks_memory } = turn.extras();
+        if purges_pages {
+            slice.push([&b"MEMORY"[..], b"PURGE"]);
+        }
+        if asks_memory {
+            slice.push([&b"INFO"[..], b"memory"]);
+        }
+        let (mut replies, timing) =
+            send(&mut *self.unpaced, slice, slice.commands, &self.pace).await?;
+        let info = replies.pop_if(|_| asks_memory).and_then(Result::ok);
+        let info = info.and_then(|info| redis::from_redis_value::<String>(info).ok());
+        let memory = info.and_then(|info| Info::from(info).memory_figures());
+        let is_purge_refused = replies.pop_if(|_| purges_pages).is_some_and(|reply| reply.is_err());
+        sizer.learn(request.keys, turn.end(Answer { timing, memory, is_purge_refused }));
+        Ok(replies)
     }
+}
 
-    async fn send_in_turn(
-        &mut self,
-        slice: &Slice,
-        awaited: usize,
-        keys: usize,
-        sizer: &mut Sizer,
-        is_allowed: &(dyn Fn() -> bool + Sync),
-    ) -> Result<Vec<Reply>, Unanswered> {
-        let pace = &self.pace;
-        let turn = self.budget.await_turn(sizer.cost(keys), &|| pace.is_halted()).await;
-        let mut turn = turn.filter(|_| is_allowed()).ok_or(Unanswered::NeverSent)?;
-        let sent = pace.clock.now();
-        *pace.gauges.awaiting_since.lock() = Some(sent);
-        let replies = self.unpaced.exchange(&slice.packed, awaited).await;
-        let busy = turn.end(sizer.deferred(keys));
-        *pace.gauges.awaiting_since.lock() = None;
-        sizer.learn(keys, busy);
-        pace.charge_share(sent, busy);
-        replies.map_err(Unanswered::MayHaveRun)
-    }
+async fn await_turn<'a>(
+    budget: &'a dyn Budget,
+    request: &Request,
+    connection: &mut dyn Connection,
+    pace: &Pace,
+) -> Result<Box<dyn Turn + 'a>, Unanswered> {
+    let turn = budget.await_turn(request, connection, &|| pace.is_halted()).await;
+    turn.map_err(|fault| Unanswered::NeverSent(Some(fault)))?.ok_or(Unanswered::NeverSent(None))
+}
+
+/// Gives the first `awaited` replies.
+async fn send(
+    connection: &mut dyn Connection,
+    slice: &Slice,
+    awaited: usize,
+    pace: &Pace,
+) -> Result<(Vec<Reply>, Timing), Unanswered> {
+    let sent = pace.clock.now();
+    *pace.gauges.awaiting_since.lock() = Some(sent);
+    let replies = connection.exchange(&slice.packed, awaited).await;
+    *pace.gauges.awaiting_since.lock() = None;
+    let timing = connection.timing().unwrap_or(Timing { sent, answered: pace.clock.now() });
+    Ok((replies.map_err(Unanswered::MayHaveRun)?, timing))
 }
 
 /// How many of `total` to take next, so that what does not fit at once is split evenly.

@@ -1,12 +1,13 @@
 //! What a job says about itself. `--json` and the API print exactly this.
 
+use std::cmp::Ordering::Equal;
 use std::fmt;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
 use super::spec::Task;
-use crate::control::Hold;
+use crate::control::{Hold, Limit};
 use crate::keys::Name;
 use crate::sample::{Interval, SampleReport};
 use crate::upstream::Endpoint;
@@ -125,6 +126,10 @@ pub struct Report {
     pub eta_seconds: Option<f64>,
     /// Of the first shard that is held.
     pub hold: Option<Hold>,
+    /// What keeps its slowest shard from going faster.
+    pub limited_by: Option<Limit>,
+    /// What the operator can do about the hold, or else about that limit.
+    pub advice: Option<String>,
     pub shards: Vec<ShardReport>,
     pub examples: Vec<Name>,
     /// In a dry run.
@@ -162,6 +167,48 @@ pub struct PolicyRun {
 }
 
 impl Report {
+    /// Takes the hold and the limit from the shards. `hold` is one that is no shard's.
+    pub(super) fn explain_pace(&mut self, hold: Option<Hold>) {
+        self.hold = hold.or_else(|| self.shards.iter().find_map(|shard| shard.hold.clone()));
+        let working = self.shards.iter().filter(|shard| shard.limited_by.is_some());
+        let slowest = working.min_by(|a, b| a.progress.partial_cmp(&b.progress).unwrap_or(Equal));
+        self.limited_by = slowest.and_then(|shard| shard.limited_by);
+        let advice = match self.lasting_hold() {
+            Some(hold) => hold.advice(),
+            None => self.limited_by.map(Limit::advice),
+        };
+        self.advice = advice.map(Into::into);
+    }
+
+    /// It has stopped, and so has neither a rate nor anything that holds it back.
+    pub(super) fn stopped_as(&mut self, state: State) {
+        self.state = state;
+        self.rate = 0.0;
+        self.eta_seconds = None;
+        for shard in &mut self.shards {
+            shard.hold = None;
+            shard.limited_by = None;
+        }
+        self.explain_pace(None);
+    }
+
+    /// Its hold, unless that is one of the short rests that are part of running.
+    pub fn lasting_hold(&self) -> Option<&Hold> {
+        self.hold.as_ref().filter(|hold| !matches!(hold, Hold::Baseline | Hold::BackingOff))
+    }
+
+    /// What slows it, unless that is only the server's own speed, or a hold says more.
+    pub fn notable_limit(&self) -> Option<Limit> {
+        self.limited_by.filter(|limit| *limit != Limit::Server && self.lasting_hold().is_none())
+    }
+
+    /// The advice, if it is about a hold or a limit that is worth a reader's time.
+    pub fn notable_advice(&self) -> Option<&str> {
+        self.advice
+            .as_deref()
+            .filter(|_| self.lasting_hold().is_some() || self.notable_limit().is_some())
+    }
+
     /// Keeps the first few keys that were changed, or would be.
     pub(super) fn add_examples<'a>(&mut self, keys: impl Iterator<Item = &'a [u8]>) {
         let wanted = EXAMPLES.saturating_sub(self.examples.len());
@@ -199,6 +246,8 @@ pub struct ShardReport {
     pub scanned: u64,
     pub matched: u64,
     pub hold: Option<Hold>,
+    #[serde(default)]
+    pub limited_by: Option<Limit>,
     /// Of clients where there are any, otherwise of the probe.
     pub p99_ms: Option<f64>,
     pub has_clients: bool,

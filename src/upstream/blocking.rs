@@ -11,8 +11,10 @@ use redis::{FromRedisValue, Parser, Value};
 use rustls::{ClientConnection, StreamOwned};
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use super::timed_socket::TimedSocket;
 use super::tls::Handshake;
 use super::{Connection, Endpoint, Fault, Info, Reply, Seat};
+use crate::control::Timing;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Just past the 5 s after which a server that is stuck in a script answers BUSY.
@@ -22,7 +24,7 @@ pub(super) const REPLY_TIMEOUT: Duration = Duration::from_secs(6);
 const LARGEST_KEPT_BUFFER: usize = 2 << 20;
 
 pub struct BlockingConnection {
-    socket: Arc<Socket>,
+    timed: TimedSocket,
     stream: Box<dyn Stream>,
     parser: Parser,
     /// Since the latest `send`.
@@ -39,8 +41,6 @@ trait Stream: Read + Write + Send {}
 
 impl<T: Read + Write + Send> Stream for T {}
 
-struct SharedSocket(Arc<Socket>);
-
 /// Keeps the kind of a failed read, which the parser would turn into text.
 struct Reader<'a> {
     stream: &'a mut dyn Stream,
@@ -51,8 +51,8 @@ struct Reader<'a> {
 impl BlockingConnection {
     /// `socket` comes from `connect`.
     pub(super) fn over(socket: Socket, tls: Option<Handshake>) -> io::Result<Self> {
-        let socket = Arc::new(socket);
-        let plain = SharedSocket(socket.clone());
+        let timed = TimedSocket::new(socket)?;
+        let plain = timed.clone();
         let stream: Box<dyn Stream> = match tls {
             Some((config, name)) => {
                 let session = ClientConnection::new(config, name).map_err(io::Error::other)?;
@@ -61,7 +61,7 @@ impl BlockingConnection {
             None => Box::new(plain),
         };
         Ok(Self {
-            socket,
+            timed,
             stream,
             parser: Parser::new(),
             bytes_read: 0,
@@ -72,24 +72,25 @@ impl BlockingConnection {
 
     /// How long each read or write may take.
     pub fn set_patience(&self, patience: Duration) -> Result<(), Fault> {
-        let set = self.socket.set_read_timeout(Some(patience));
-        set.and(self.socket.set_write_timeout(Some(patience))).map_err(|error| Fault::from(&error))
+        let set = self.timed.socket.set_read_timeout(Some(patience));
+        set.and(self.timed.socket.set_write_timeout(Some(patience)))
+            .map_err(|error| Fault::from(&error))
     }
 
     pub fn local_address(&self) -> io::Result<SockAddr> {
-        self.socket.local_addr()
+        self.timed.socket.local_addr()
     }
 
     /// Whether the name in `endpoint` now leads elsewhere. A failed lookup says nothing.
     pub(super) fn is_no_longer_at(&self, endpoint: &Endpoint) -> bool {
         let Endpoint::Tcp { host, port } = endpoint else { return false };
-        let peer = self.socket.peer_addr().ok().and_then(|peer| peer.as_socket());
+        let peer = self.timed.socket.peer_addr().ok().and_then(|peer| peer.as_socket());
         let found = (&host[..], *port).to_socket_addrs();
         found.is_ok_and(|mut addresses| addresses.all(|address| Some(address) != peer))
     }
 
     pub fn closer(&self) -> Closer {
-        Closer(Arc::downgrade(&self.socket))
+        Closer(Arc::downgrade(&self.timed.socket))
     }
 
     pub fn call<T: FromRedisValue>(&mut self, words: &[&str]) -> Result<T, Fault> {
@@ -131,6 +132,7 @@ impl Connection for BlockingConnection {
         if std::mem::take(&mut self.bytes_read) > LARGEST_KEPT_BUFFER {
             self.parser = Parser::new();
         }
+        self.timed.reset();
         let sent = self.stream.write_all(packed).and_then(|()| self.stream.flush());
         sent.map_err(|error| Fault::from(&error))
     }
@@ -141,6 +143,10 @@ impl Connection for BlockingConnection {
             replies.push(self.read_reply()?);
         }
         Ok(replies)
+    }
+
+    fn timing(&self) -> Option<Timing> {
+        self.timed.timing()
     }
 }
 
@@ -174,28 +180,6 @@ pub(super) fn connect(endpoint: &Endpoint, patience: Duration) -> io::Result<Soc
             }
             Err(failure)
         }
-    }
-}
-
-impl Read for SharedSocket {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            // A read with a timeout is not restarted after a signal.
-            match (&*self.0).read(buffer) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                outcome => return outcome,
-            }
-        }
-    }
-}
-
-impl Write for SharedSocket {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        (&*self.0).write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }
 

@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use redis::{FromRedisValue, Value};
 
 use super::{Fault, Info};
+use crate::control::Timing;
 
 /// Within the least ACL, which has no PING. A MATCH would make some servers walk far.
 pub const SMALLEST_SCAN: &[&str] = &["SCAN", "0", "COUNT", "1"];
@@ -19,6 +20,12 @@ pub trait Connection: Send {
     async fn send(&mut self, packed: &[u8]) -> Result<(), Fault>;
 
     async fn receive(&mut self, commands: usize) -> Result<Vec<Reply>, Fault>;
+
+    /// Of the latest commands and what has come of their replies, if the connection can tell that
+    /// better than its caller's clock.
+    fn timing(&self) -> Option<Timing> {
+        None
+    }
 }
 
 impl dyn Connection + '_ {

@@ -8,15 +8,17 @@ use parking_lot::Mutex;
 
 use super::discovery::Discovery;
 use super::scouts::Scouts;
+use super::spawner::Spawner;
 use super::watcher::Watcher;
 use super::{BlockingConnection, Dialer, Endpoint, Fault, Node, Reading, Seat, Seats, Topology};
-use crate::control::Target;
+use crate::control::Settings;
 
 pub struct Deployment {
     scouts: Arc<Scouts>,
     nodes: Mutex<Nodes>,
     watcher: Watcher,
     jobs: Seats,
+    spawner: Spawner,
 }
 
 struct Nodes {
@@ -27,9 +29,7 @@ struct Nodes {
 /// The settings that can change while a sidecar runs.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Tuning {
-    pub target: Target,
-    /// Of each server's time, for all jobs together.
-    pub max_share: f64,
+    pub budget: Settings,
     /// How long a replica that makes no progress may hold jobs.
     pub replica_patience: Duration,
 }
@@ -43,6 +43,7 @@ impl Deployment {
             nodes: Mutex::new(Nodes { by_endpoint: BTreeMap::new(), tuning }),
             scouts,
             jobs: Seats::default(),
+            spawner: Spawner::new(),
         }
     }
 
@@ -64,7 +65,7 @@ impl Deployment {
     pub fn node(&self, endpoint: &Endpoint) -> Arc<Node> {
         let mut nodes = self.nodes.lock();
         let tuning = nodes.tuning;
-        let start = || Node::start(self.scouts.clone(), endpoint.clone(), tuning);
+        let start = || Node::start(self.scouts.clone(), endpoint.clone(), tuning, &self.spawner);
         nodes.by_endpoint.entry(endpoint.clone()).or_insert_with(start).clone()
     }
 

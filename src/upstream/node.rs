@@ -1,29 +1,24 @@
-//! One server's controller: a thread that probes it and a thread that runs the law.
+//! One server's budget, with a thread that probes the server and one that ends each window.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use futures_lite::future::block_on;
 use parking_lot::Mutex;
 
-use super::pressure::Pressure;
 use super::probe::{Probe, Vitals};
 use super::quota::{Quota, Seat, Seats};
 use super::readings::{Counters, Distribution, History};
-use super::reclaim::{Heap, Reclaim};
 use super::scouts::Scouts;
-use super::{Connection, Endpoint, Fault, Info, Reading, Second, Tuning};
-use crate::control::{Controller, Hold, Sensor, Throttle, Window};
+use super::spawner::Spawner;
+use super::{Connection, Endpoint, Fault, Reading, ReplicaWatch, Second, Tuning, questions};
+use crate::control::{Asking, Budget, Latencies, Sensor, TICK, Throttle, Window, Work};
 use crate::units::milliseconds;
 
-const BUSY_TICK: Duration = Duration::from_millis(20);
+/// With no job, windows and probes only keep the baseline and the figures of each second.
 const IDLE_TICK: Duration = Duration::from_millis(250);
-/// Mean gaps between probes: as the only signal, beside enough client traffic, and with no job.
-const DENSE_PROBES: Duration = Duration::from_millis(2);
-const SPARSE_PROBES: Duration = Duration::from_millis(25);
-const IDLE_PROBES: Duration = Duration::from_millis(250);
-const ENOUGH_SAMPLES_PER_SECOND: u64 = 1000;
 const RECONNECT_AFTER: Duration = Duration::from_millis(200);
 
 pub struct Node {
@@ -31,10 +26,8 @@ pub struct Node {
     endpoint: Endpoint,
     sensor: Arc<Sensor>,
     throttle: Throttle,
-    law: Mutex<Controller>,
-    pressure: Mutex<Pressure>,
-    reclaim: Mutex<Reclaim>,
-    is_being_looked_at: AtomicBool,
+    replicas: Mutex<ReplicaWatch>,
+    replica_patience: Mutex<Duration>,
     history: Mutex<History>,
     probe_error: Mutex<Option<Fault>>,
     vitals: Mutex<Vitals>,
@@ -46,57 +39,23 @@ pub struct Node {
     threads: OnceLock<[Thread; 2]>,
 }
 
-/// A batch of changes that is about to be sent.
-#[derive(Debug, Clone, Copy)]
-pub struct Write {
-    /// What it adds to a replica's buffer.
-    pub bytes: u64,
-    pub deletes: bool,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub enum Booking {
-    Booked,
-    Held(Hold),
-    /// Another connection is asking the server how it stands. Ask again in a moment.
-    Undecided,
-}
-
-/// While one of these lives, no other connection asks the server how it stands.
-struct Looking<'a>(&'a AtomicBool);
-
-impl<'a> Looking<'a> {
-    fn begin(is_taken: &'a AtomicBool) -> Option<Self> {
-        let was_taken = is_taken.swap(true, Relaxed);
-        (!was_taken).then(|| Self(is_taken))
-    }
-}
-
-impl Drop for Looking<'_> {
-    fn drop(&mut self) {
-        self.0.store(false, Relaxed);
-    }
-}
-
 /// While one of these lives, the node is watched closely.
 pub struct InUse(Arc<Node>);
 
-/// While one of these lives, lone stalls do not hold work.
-pub struct Excuse<'a>(&'a Node);
-
 impl Node {
-    pub(super) fn start(scouts: Arc<Scouts>, endpoint: Endpoint, tuning: Tuning) -> Arc<Self> {
-        let (sensor, mut law) =
-            (Arc::new(Sensor::default()), Controller::new(tuning.target, Instant::now()));
-        law.set_max_share(tuning.max_share);
+    pub(super) fn start(
+        scouts: Arc<Scouts>,
+        endpoint: Endpoint,
+        tuning: Tuning,
+        spawner: &Spawner,
+    ) -> Arc<Self> {
+        let sensor = Arc::new(Sensor::default());
         let node = Arc::new(Self {
             endpoint,
-            throttle: Throttle::new(law.allowance(), sensor.clone()),
+            throttle: Throttle::new(Budget::new(tuning.budget, Instant::now()), sensor.clone()),
             sensor,
-            law: Mutex::new(law),
-            pressure: Mutex::default(),
-            reclaim: Mutex::default(),
-            is_being_looked_at: AtomicBool::new(false),
+            replicas: Mutex::default(),
+            replica_patience: Mutex::new(tuning.replica_patience),
             history: Mutex::default(),
             counters: Counters::default(),
             probe_error: Mutex::default(),
@@ -109,11 +68,12 @@ impl Node {
         });
         let (governed, probed) = (Arc::downgrade(&node), Arc::downgrade(&node));
         let probe = Probe::new(scouts, node.endpoint.clone());
-        let threads = [
-            thread::spawn(move || govern(&governed)),
-            thread::spawn(move || keep_probing(&probed, probe)),
-        ];
-        node.threads.get_or_init(|| threads.map(|handle| handle.thread().clone()));
+        node.threads.get_or_init(|| {
+            [
+                spawner.spawn(move || govern(&governed)),
+                spawner.spawn(move || keep_probing(&probed, probe)),
+            ]
+        });
         node
     }
 
@@ -131,8 +91,7 @@ impl Node {
 
     pub fn begin_use(self: Arc<Self>) -> InUse {
         if self.users.fetch_add(1, Relaxed) == 0 {
-            // The last job's lows say nothing of the keys that have been written since.
-            *self.reclaim.lock() = Reclaim::default();
+            self.throttle.budget().begin_use(Instant::now());
             self.threads.get().into_iter().flatten().for_each(Thread::unpark);
         }
         InUse(self)
@@ -143,10 +102,8 @@ impl Node {
     }
 
     pub(super) fn tune(&self, tuning: Tuning) {
-        let mut law = self.law.lock();
-        law.set_target(tuning.target);
-        law.set_max_share(tuning.max_share);
-        self.throttle.allow(law.allowance());
+        self.throttle.budget().set(tuning.budget);
+        *self.replica_patience.lock() = tuning.replica_patience;
     }
 
     pub(super) fn most_jobs(&self) -> usize {
@@ -169,73 +126,15 @@ impl Node {
         self.quota.lock().is_some_and(|quota| self.further_lanes.taken() > quota.with_slack().lanes)
     }
 
-    pub fn excuse_stalls(&self) -> Excuse<'_> {
-        self.law.lock().excuses += 1;
-        Excuse(self)
-    }
-
-    /// Books a write, or says why it must wait. Looks at the server through `connection`.
-    pub async fn book_write(
+    /// Puts the budget's question to the server through `connection`.
+    pub async fn ask(
         &self,
+        asking: Asking<'_>,
         connection: &mut dyn Connection,
-        write: Write,
-        patience: Duration,
-    ) -> Result<Booking, Fault> {
-        let now = Instant::now();
-        let is_stale = self.pressure.lock().needs_a_look(now)
-            || (write.deletes && self.reclaim.lock().needs_a_look(now));
-        if is_stale {
-            let Some(_looking) = Looking::begin(&self.is_being_looked_at) else {
-                return Ok(Booking::Undecided);
-            };
-            self.look(connection, write, patience).await?;
-        }
-        if write.deletes && self.reclaim.lock().is_waiting() {
-            return Ok(Booking::Held(Hold::Reclaiming));
-        }
-        Ok(self.pressure.lock().spend(write.bytes).map_or(Booking::Booked, Booking::Held))
-    }
-
-    async fn look(
-        &self,
-        connection: &mut dyn Connection,
-        write: Write,
-        patience: Duration,
     ) -> Result<(), Fault> {
-        let info = connection.info(&["replication", "memory"]).await?;
-        if write.deletes {
-            self.watch_pages(connection, &info).await?;
-        }
-        let mut limits: Option<(String, String)> = None;
-        if info.replicas().next().is_some() {
-            let words = ["CONFIG", "GET", "client-output-buffer-limit"];
-            limits = connection.call_if_allowed(&words).await?;
-        }
-        let (_, limits) = limits.unwrap_or_default();
-        self.pressure.lock().observe(&info, &limits, patience, Instant::now());
-        Ok(())
-    }
-
-    /// Whether deletes that are sent now should be followed by MEMORY PURGE.
-    pub fn purges_pages(&self) -> bool {
-        self.reclaim.lock().is_purging(Instant::now())
-    }
-
-    async fn watch_pages(&self, connection: &mut dyn Connection, info: &Info) -> Result<(), Fault> {
-        let target = self.throttle.allowance().target;
-        let wants_audit = self.reclaim.lock().observe(info, target, Instant::now());
-        if !wants_audit {
-            return Ok(());
-        }
-        let stats = connection.call_if_allowed::<String>(&["MEMORY", "MALLOC-STATS"]).await?;
-        self.reclaim.lock().audit(stats.as_deref().and_then(Heap::parse), Instant::now());
-        if self.purges_pages() {
-            // The first purge goes alone, so that its backlog is not taken for the cost of keys.
-            let purged = connection.call_if_allowed::<()>(&["MEMORY", "PURGE"]).await?;
-            if purged.is_none() {
-                self.reclaim.lock().give_up();
-            }
-        }
+        let patience = *self.replica_patience.lock();
+        let finding = questions::ask(connection, asking.question, &self.replicas, patience).await?;
+        asking.answer(finding);
         Ok(())
     }
 
@@ -249,8 +148,16 @@ impl Node {
     }
 
     pub fn reading(&self) -> Reading {
-        let baseline_p99 = self.law.lock().baseline_p99();
-        let (allowance, last) = (self.throttle.allowance(), self.history.lock().last());
+        self.reading_for(Work::Delete)
+    }
+
+    /// With the hold of a job that does `work`.
+    pub fn reading_for(&self, work: Work) -> Reading {
+        let budget = self.throttle.budget();
+        let (allowance, baseline_p99) = (budget.allowance(), budget.baseline_p99());
+        let (hold, limit) = (budget.hold(work, Instant::now()), budget.limit());
+        drop(budget);
+        let last = self.history.lock().last();
         let Vitals { is_loading, is_replica, .. } = *self.vitals.lock();
         Reading {
             is_loading,
@@ -266,7 +173,8 @@ impl Node {
             share: allowance.share,
             used_share: last.used_share,
             depth: allowance.depth,
-            hold: allowance.hold.filter(|_| self.is_in_use()),
+            hold: hold.filter(|_| self.is_in_use()),
+            limited_by: self.is_in_use().then_some(limit),
         }
     }
 
@@ -281,13 +189,7 @@ impl Node {
     }
 
     fn mean_probe_gap(&self) -> Duration {
-        if !self.is_in_use() {
-            IDLE_PROBES
-        } else if self.history.lock().last().client_samples >= ENOUGH_SAMPLES_PER_SECOND {
-            SPARSE_PROBES
-        } else {
-            DENSE_PROBES
-        }
+        if self.is_in_use() { self.throttle.budget().probe_gap() } else { IDLE_TICK }
     }
 }
 
@@ -305,33 +207,26 @@ impl Drop for InUse {
     }
 }
 
-impl Drop for Excuse<'_> {
-    fn drop(&mut self) {
-        self.0.law.lock().excuses -= 1;
-    }
-}
-
 fn govern(node: &Weak<Node>) {
-    let (mut window, mut second) = (Window::default(), Window::default());
+    let (mut clients, mut second) = (Latencies::default(), Window::default());
     let (mut second_began, mut busy_before, mut changed_before) =
         (Instant::now(), Duration::ZERO, 0);
     while let Some(node) = node.upgrade() {
-        thread::park_timeout(if node.is_in_use() { BUSY_TICK } else { IDLE_TICK });
-        window.clear();
-        node.sensor.swap(&mut window);
-        let (demand, now) = (node.throttle.take_demand(), Instant::now());
-        let mut law = node.law.lock();
-        law.observe(&window, demand, now);
-        node.throttle.allow(law.allowance());
-        drop(law);
+        thread::park_timeout(if node.is_in_use() { TICK } else { IDLE_TICK });
+        clients.clear();
+        node.sensor.swap(&mut clients);
+        second.probes.add(&node.throttle.tick(&clients));
+        second.clients.add(&clients);
 
-        second.add(&window);
+        let now = Instant::now();
         if now - second_began >= Duration::from_secs(1) {
-            let (busy, changed) = (node.throttle.busy(), node.counters.changed.load(Relaxed));
+            let busy = node.throttle.budget().busy();
+            let target = node.throttle.budget().allowance().target;
+            let changed = node.counters.changed.load(Relaxed);
             let length = (now - second_began).as_secs_f64();
             let used_share = ((busy - busy_before).as_secs_f64() / length).min(1.0);
             let rate = (changed - changed_before) as f64 / length;
-            node.history.lock().add(&second, node.throttle.allowance().target, used_share, rate);
+            node.history.lock().add(&second, target, used_share, rate);
             second.clear();
             (second_began, busy_before, changed_before) = (now, busy, changed);
         }
@@ -343,14 +238,20 @@ fn keep_probing(node: &Weak<Node>, mut probe: Probe) {
     while let Some(node) = node.upgrade() {
         let ours_before = node.job_connections.taken();
         let outcome = probe.send();
-        if let Ok((latency, vitals)) = outcome {
-            node.sensor.record_probe(latency);
+        if let Ok((timing, vitals)) = outcome {
+            node.throttle.budget().probed(timing);
             if let Some(vitals) = vitals {
                 let ours = ours_before.min(node.job_connections.taken());
                 *node.quota.lock() =
                     Some(Quota::within(vitals.free_connections.map(|free| free + ours)));
                 *node.vitals.lock() = vitals;
             }
+        }
+        if let Some(connection) = probe.connection()
+            && let Some(asking) = node.throttle.spare_question()
+            && block_on(node.ask(asking, connection)).is_err()
+        {
+            probe.hang_up();
         }
         let failure = outcome.err();
         if failure.is_some() {

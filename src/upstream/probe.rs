@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use redis::Value;
 
 use super::scouts::Scouts;
-use super::{BlockingConnection, Endpoint, Fault, Info, SMALLEST_SCAN};
+use super::{BlockingConnection, Connection, Endpoint, Fault, Info, SMALLEST_SCAN};
+use crate::control::Timing;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// The TTL that managed services give their names.
@@ -62,17 +63,27 @@ impl Probe {
         Self { scouts, server, link: None, stay_on_a_replica: LOOK_EVERY }
     }
 
-    /// Gives a round trip's time, and now and then the server's vitals.
-    pub(super) fn send(&mut self) -> Result<(Duration, Option<Vitals>), Fault> {
+    /// Gives a round trip's timing, and now and then the server's vitals.
+    pub(super) fn send(&mut self) -> Result<(Timing, Option<Vitals>), Fault> {
         let mut link = self.link.take().map_or_else(|| self.connect(), Ok)?;
-        let latency = link.time_request()?;
+        let timing = link.time_request()?;
         let vitals = link.look()?;
         if self.may_have_moved(&mut link, vitals) {
             self.scouts.forget(&self.server);
         } else {
             self.link = Some(link);
         }
-        Ok((latency, vitals))
+        Ok((timing, vitals))
+    }
+
+    /// `None` between a failure and the next probe.
+    pub(super) fn connection(&mut self) -> Option<&mut BlockingConnection> {
+        self.link.as_mut().map(|link| &mut link.connection)
+    }
+
+    /// A call on the connection has failed, and its reply may still come.
+    pub(super) fn hang_up(&mut self) {
+        self.link = None;
     }
 
     fn connect(&self) -> Result<Link, Fault> {
@@ -102,7 +113,7 @@ impl Probe {
 }
 
 impl Link {
-    fn time_request(&mut self) -> Result<Duration, Fault> {
+    fn time_request(&mut self) -> Result<Timing, Fault> {
         let sent = Instant::now();
         match self.connection.call::<Value>(self.request) {
             Err(
@@ -114,7 +125,7 @@ impl Link {
             Err(Fault::Forbidden(_) | Fault::UnknownCommand(_)) => self.request = SMALLEST_SCAN,
             _ => {}
         }
-        Ok(sent.elapsed())
+        Ok(self.connection.timing().unwrap_or(Timing { sent, answered: Instant::now() }))
     }
 
     fn look(&mut self) -> Result<Option<Vitals>, Fault> {

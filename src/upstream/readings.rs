@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::Endpoint;
-use crate::control::{Hold, Latencies, Window};
+use crate::control::{Hold, Latencies, Limit, Window};
 use crate::units::milliseconds;
 
 const KEPT_SECONDS: usize = 600;
@@ -35,6 +35,9 @@ pub struct Reading {
     pub used_share: f64,
     pub depth: usize,
     pub hold: Option<Hold>,
+    /// What has kept its jobs from going faster, lately.
+    #[serde(default)]
+    pub limited_by: Option<Limit>,
 }
 
 /// Totals over all jobs since the process started.

@@ -8,9 +8,8 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashSetExt;
 
-use super::freeing::Freeing;
 use super::screen::{Screen, unprotected};
-use crate::control::{Hold, Sizer};
+use crate::control::{Hold, Request, Sizer, Work};
 use crate::jobs::interrupt::Interrupt;
 use crate::jobs::job::Job;
 use crate::jobs::operation::{Answers, Change, Effect};
@@ -21,7 +20,6 @@ use crate::jobs::plan::Source;
 use crate::jobs::round::{Item, Outcome, Round};
 use crate::jobs::state::{Admission, Batch, Settlement};
 use crate::keys::{Glob, Key};
-use crate::upstream::Write;
 
 /// What replication adds to each key, at most: a command of its own, with a TTL.
 const REPLICATED_OVERHEAD: usize = 50;
@@ -38,7 +36,6 @@ pub(super) struct Gate {
     pub effect: Effect,
     screen: Screen,
     sizer: Sizer,
-    freeing: Option<Freeing>,
     slice: Slice,
     has_met_missing: bool,
 }
@@ -59,14 +56,21 @@ impl Gate {
             effect,
             screen,
             sizer: Sizer::up_to(LARGEST_BATCH),
-            freeing: effect.deletes.then(Freeing::default),
             slice: Slice::default(),
         }
     }
 
     pub(super) fn preferred_batch(&self, connection: &PacedConnection) -> usize {
         let useful = self.change.preferred_batch(connection).unwrap_or(usize::MAX);
-        connection.fit(&self.sizer).min(useful)
+        let allowance = connection.budget.allowance();
+        let freeable = if self.effect.deletes { allowance.most_deletes } else { usize::MAX };
+        self.sizer.size(allowance.slice).min(useful).min(freeable)
+    }
+
+    fn request(&self, items: &[Item], connection: &PacedConnection) -> Request {
+        let work = if self.effect.deletes { Work::Delete } else { Work::Write };
+        let bytes: usize = items.iter().map(|item| item.bytes() + REPLICATED_OVERHEAD).sum();
+        connection.request(work, items.len(), bytes as u64, &self.sizer)
     }
 
     /// Tries again the keys whose reply was lost, as far as `is_here` says that they live here.
@@ -148,8 +152,7 @@ impl Gate {
         if items.is_empty() {
             return Ok(again);
         }
-        let bytes: usize = items.iter().map(|item| item.bytes() + REPLICATED_OVERHEAD).sum();
-        connection.await_room(Write { bytes: bytes as u64, deletes: self.effect.deletes }).await?;
+        connection.await_room(&self.request(&items, connection)).await?;
         items = self.screen.by_replicas(items, round).await?;
         if items.is_empty() {
             return Ok(again);
@@ -205,17 +208,9 @@ impl Gate {
         let job = &self.job;
         let clock = &job.host.clock;
         let is_exact = self.must_tell_missing_keys(overlaps);
-        let weighed = fastrand::usize(..items.len());
+        let request = self.request(items, connection);
         self.slice.clear();
-        if let Some(freeing) = &self.freeing {
-            freeing.ask(&mut self.slice, &items[weighed].key);
-        }
-        let questions = self.slice.commands();
         self.change.pack(items, is_exact, &mut self.slice, clock.now());
-        let commands = self.slice.commands();
-        if self.effect.deletes && connection.budget.purges_pages() {
-            self.slice.push([&b"MEMORY"[..], b"PURGE"]);
-        }
         connection.pace.gauges.batch.store(items.len(), Relaxed);
 
         let is_allowed = || {
@@ -223,26 +218,18 @@ impl Gate {
                 && clearance.until.is_none_or(|until| clock.now() <= until)
         };
         let written =
-            connection.write(&self.slice, items.len(), &mut self.sizer, &is_allowed).await;
+            connection.write(&mut self.slice, &request, &mut self.sizer, &is_allowed).await;
         self.slice.clear();
-        let mut replies = match written {
-            Ok(replies) => replies,
+        match written {
+            Ok(replies) => self.change.read(items, replies),
             Err(Unanswered::MayHaveRun(fault)) => {
-                return Answers::all(Outcome::InDoubt, items.len(), Some(fault.into()));
+                Answers::all(Outcome::InDoubt, items.len(), Some(fault.into()))
             }
-            Err(Unanswered::NeverSent) => {
+            Err(Unanswered::NeverSent(fault)) => {
                 let halt = connection.pace.is_halted().then_some(Interrupt::Halted);
-                return Answers::all(Outcome::Again, items.len(), halt);
+                Answers::all(Outcome::Again, items.len(), halt.or(fault.map(Interrupt::from)))
             }
-        };
-        replies.truncate(commands);
-        let weights: Vec<_> = replies.drain(..questions).collect();
-        let answers = self.change.read(items, replies);
-        if let Some(freeing) = &mut self.freeing {
-            freeing.learn(&weights, answers.outcomes[weighed] == Outcome::Taken);
-            self.sizer.deferred_per_key = freeing.per_key();
         }
-        answers
     }
 
     /// Gives the items that were taken, adds to `again` those to resend, and counts the others.

@@ -5,7 +5,6 @@
 //! the `gate` or, if nothing is to change, to a `preview`.
 
 mod cover;
-mod freeing;
 mod gate;
 mod identity;
 mod idle_evidence;

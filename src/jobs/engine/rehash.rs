@@ -1,20 +1,18 @@
-//! Helps a server through the rehashing of a table, which a large purge sets off.
-//!
-//! Up to Redis 7.2, the server rehashes in stalls of 1 to 2 ms, ten times a second, for minutes.
-//! Holding would only prolong that. Each lookup moves a bucket, so paced lookups end it in seconds.
+//! Finds a table that is being rehashed, and moves its buckets with lookups.
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use redis::Value;
 
 use crate::control::Sizer;
+use crate::jobs::host::RehashHelp;
 use crate::jobs::interrupt::Interrupt;
 use crate::jobs::paced::{LARGEST_BATCH, LARGEST_BATCH_BYTES, PacedConnection, Slice};
 use crate::keys::Key;
 use crate::upstream::{Connection, Fault, Info, pack};
 
+/// As often as the server's own stalls come.
 const ASK_EVERY: Duration = Duration::from_millis(100);
 /// A smaller table is done within a few stalls.
 const FEWEST_BUCKETS: u64 = 1 << 17;
@@ -53,21 +51,22 @@ fn buckets_in_rehash(keyspace: &Value, stats: &Value, db: u32) -> Option<u64> {
     })
 }
 
-/// Looks up one key again and again, until the rehash of `buckets` is over. Changes wait meanwhile.
+/// Looks up one key again and again, until the rehash of `buckets` is over.
 pub(super) async fn push_through(
     mut connection: PacedConnection,
     db: u32,
     buckets: u64,
+    help: &mut dyn RehashHelp,
 ) -> Result<(), Interrupt> {
     // A key that exists is in a slot of this node, and does not count as a miss.
     let key = connection.unpaced.call_if_allowed::<Option<Key>>(&["RANDOMKEY"]).await?;
-    let Some(key) = key.flatten() else { return Ok(()) };
-    let budget = connection.budget.clone();
-    let _excused = budget.excuse_stalls();
-    connection.pace.gauges.is_rehashing.store(true, Relaxed);
-    let outcome = look_up(&mut connection, &key, db, buckets).await;
-    connection.pace.gauges.is_rehashing.store(false, Relaxed);
-    outcome
+    if let Some(key) = key.flatten() {
+        look_up(&mut connection, &key, db, buckets).await?;
+    }
+    if under_way(&mut *connection.unpaced, db).await?.is_some() {
+        help.was_in_vain();
+    }
+    Ok(())
 }
 
 async fn look_up(

@@ -259,7 +259,7 @@ impl<'a> Shard<'a> {
         let depth = lanes.replica.as_ref().unwrap_or(&lanes.primary).allowance().depth;
         let syncs = self.sweep.plan.syncs_each_batch();
         let spare = if syncs { FEWEST_SYNCING_LANES + self.slices_per_sync(lanes) } else { 1 };
-        (depth + spare).min(MOST_LANES)
+        (depth + lanes.primary.allowance().held_writes + spare).min(MOST_LANES)
     }
 
     fn slices_per_sync(&self, lanes: &Lanes) -> usize {
@@ -274,7 +274,6 @@ impl<'a> Shard<'a> {
         let most_at_once = if self.sweep.job.host.servers.uses_tls() { 1 } else { MOST_LANES };
         let mut tasks = Tasks::new(clock.clone());
         let mut rechecked = clock.now();
-        let mut was_late = false;
         let mut outcome = Ok(());
         loop {
             let waiting = if outcome.is_ok() { lanes.waiting.lock().len() } else { 0 };
@@ -295,10 +294,11 @@ impl<'a> Shard<'a> {
                 return outcome;
             }
             let mut news = tasks.next(POLL).await.map_or(Ok(()), |((), ending)| ending);
-            was_late |= lanes.primary.allowance().hold.is_some_and(|hold| hold.is_for_lateness());
+            if news.is_ok() && outcome.is_ok() {
+                news = self.help_any_rehash(lanes).await;
+            }
             if news.is_ok() && outcome.is_ok() && clock.now() - rechecked >= RECHECK_EVERY {
-                news = self.keep_watch(lanes, was_late).await;
-                was_late = false;
+                news = self.keep_watch(lanes).await;
                 rechecked = clock.now();
             }
             if let Err(interrupt) = news {
@@ -308,7 +308,7 @@ impl<'a> Shard<'a> {
         }
     }
 
-    async fn keep_watch(&mut self, lanes: &Lanes, was_late: bool) -> Result<(), Interrupt> {
+    async fn keep_watch(&mut self, lanes: &Lanes) -> Result<(), Interrupt> {
         self.recheck(&lanes.pass).await?;
         if !self.idle.is_like(&lanes.idle) {
             let detail = "the replicas or the settings of the server have changed".into();
@@ -317,11 +317,19 @@ impl<'a> Shard<'a> {
         if self.pace.gauges.lanes.load(Relaxed) > 1 && self.budget.has_too_many_lanes() {
             return Err(Interrupt::Retry(Hold::Connections));
         }
-        let db = self.sweep.plan.db;
-        if was_late && let Some(buckets) = rehash::under_way(&mut *self.connection, db).await? {
-            rehash::push_through(lanes.connect_to_primary().await?, db, buckets).await?;
-        }
         Ok(())
+    }
+
+    async fn help_any_rehash(&mut self, lanes: &Lanes) -> Result<(), Interrupt> {
+        if !self.sweep.plan.makes_changes || !lanes.primary.take_rehash_check() {
+            return Ok(());
+        }
+        let db = self.sweep.plan.db;
+        let Some(buckets) = rehash::under_way(&mut *self.connection, db).await? else {
+            return Ok(());
+        };
+        let Some(mut help) = lanes.primary.help_rehash(buckets) else { return Ok(()) };
+        rehash::push_through(lanes.connect_to_primary().await?, db, buckets, &mut *help).await
     }
 }
 

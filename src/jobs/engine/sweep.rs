@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::sample_run::SampleRun;
-use crate::control::Hold;
+use crate::control::{Hold, Limit, Work};
 use crate::jobs::interrupt::Interrupt;
 use crate::jobs::job::Job;
 use crate::jobs::operation::MetAgain;
@@ -204,14 +205,26 @@ impl Sweep {
             let is_its = |pass: &Pass| pass.primary == server;
             let current = passes.unfinished_on(&server);
             let walked_replica = current.as_ref().and_then(|pass| pass.replica.as_ref());
-            let replica = walked_replica.and_then(|(replica, _)| servers.reading(replica));
-            let primary = servers.reading(&server)?;
+            let replica =
+                walked_replica.and_then(|(replica, _)| servers.reading(replica, Work::Read));
+            let work = if self.plan.makes_changes { Work::Write } else { Work::Read };
+            let primary = servers.reading(&server, work)?;
+            let now = self.job.host.clock.now();
+            // The walked server takes nearly all of the work, unless changes wait on the primary.
+            let limit = match primary.limited_by {
+                Some(Limit::OwnCpu) => replica.as_ref().unwrap_or(&primary).limited_by,
+                limit => limit,
+            };
+            let slice = Duration::from_secs_f64(primary.slice_ms / 1e3);
+            let limited_by =
+                current.as_ref().and(limit).map(|limit| gauges.refine(limit, slice, now));
             let paced = current.and(primary.hold.or(replica.and_then(|replica| replica.hold)));
             Some(ShardReport {
                 progress: passes.progress(is_its),
                 scanned: passes.iter().filter(|pass| is_its(pass)).map(Pass::scanned).sum(),
                 matched: gauges.matched.load(Relaxed),
-                hold: gauges.current_hold(self.job.host.clock.now()).or(paced),
+                hold: gauges.current_hold(now).or(paced),
+                limited_by,
                 p99_ms: primary.client_p99_ms.or(primary.probe_p99_ms),
                 has_clients: primary.client_p99_ms.is_some(),
                 target_ms: primary.target_ms,

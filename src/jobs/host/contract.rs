@@ -8,11 +8,9 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 
 use super::large_values::LargeValues;
-use crate::control::Allowance;
+use crate::control::{Allowance, Answer, Cost, Extras, Request, Work};
 use crate::disk::Disk;
-use crate::upstream::{
-    Booking, Connection, Counters, Endpoint, Fault, Reading, Seat, Topology, Write,
-};
+use crate::upstream::{Connection, Counters, Endpoint, Fault, Reading, Seat, Topology};
 
 pub type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 
@@ -61,7 +59,8 @@ pub trait Servers: Send + Sync {
     /// The server is watched closely for as long as this lives.
     fn budget(&self, server: &Endpoint) -> Arc<dyn Budget>;
 
-    fn reading(&self, server: &Endpoint) -> Option<Reading>;
+    /// With the hold of a job that does `work`.
+    fn reading(&self, server: &Endpoint, work: Work) -> Option<Reading>;
 
     fn uses_tls(&self) -> bool;
 
@@ -74,22 +73,22 @@ pub trait Servers: Send + Sync {
 pub trait Budget: Send + Sync {
     fn allowance(&self) -> Allowance;
 
-    /// Waits until a slice that should take `expected` may start. `None` once `is_halted`.
+    /// Waits until nothing but its turn is in the way of `request`. Gives `false` once `is_halted`.
+    /// The server may be asked through `connection` how its replicas and its memory stand.
+    async fn await_room(
+        &self,
+        request: &Request,
+        connection: &mut dyn Connection,
+        is_halted: &(dyn Fn() -> bool + Sync),
+    ) -> Result<bool, Fault>;
+
+    /// Waits until `request` may start, and may ask the server likewise. `None` once `is_halted`.
     async fn await_turn<'a>(
         &'a self,
-        expected: Duration,
-        is_halted: &(dyn Fn() -> bool + Sync),
-    ) -> Option<Box<dyn Turn + 'a>>;
-
-    /// May ask the server through `connection` how its replicas and its allocator stand.
-    async fn book_write(
-        &self,
+        request: &Request,
         connection: &mut dyn Connection,
-        write: Write,
-    ) -> Result<Booking, Fault>;
-
-    /// Whether deletes that are sent now should be followed by MEMORY PURGE.
-    fn purges_pages(&self) -> bool;
+        is_halted: &(dyn Fn() -> bool + Sync),
+    ) -> Result<Option<Box<dyn Turn + 'a>>, Fault>;
 
     /// The right to a lane beyond a job's first.
     fn further_lane(&self) -> Option<Seat>;
@@ -97,14 +96,24 @@ pub trait Budget: Send + Sync {
     /// Whether the server's other clients need some of the lanes' connections.
     fn has_too_many_lanes(&self) -> bool;
 
-    /// While the result lives, lone stalls do not hold work.
-    fn excuse_stalls(&self) -> Box<dyn Send + '_>;
+    /// Whether a job that makes changes should ask the server now if it is rehashing.
+    fn take_rehash_check(&self) -> bool;
+
+    /// A table of `buckets` is being rehashed. Gives the right to help with that, if help is wanted.
+    fn help_rehash(&self, buckets: u64) -> Option<Box<dyn RehashHelp + '_>>;
 
     fn counters(&self) -> &Counters;
 }
 
 /// The right to one slice. Dropping it gives it up.
 pub trait Turn: Send {
-    /// Gives how long the slice occupied the server. It has left `deferred` work behind.
-    fn end(&mut self, deferred: Duration) -> Duration;
+    fn extras(&self) -> Extras;
+
+    fn end(self: Box<Self>, answer: Answer) -> Cost;
+}
+
+/// While one of these lives, changes wait, and lone stalls do not hold lookups.
+pub trait RehashHelp: Send {
+    /// The lookups have not ended the rehash, so that table gets no more of them.
+    fn was_in_vain(&mut self);
 }

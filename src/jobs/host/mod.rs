@@ -8,9 +8,9 @@ mod large_values;
 mod system;
 mod tasks;
 
-pub use contract::{Budget, Clock, Host, PartSizes};
+pub use contract::{Budget, Clock, Host, PartSizes, RehashHelp, Turn};
 #[cfg(test)]
-pub use contract::{Servers, Task, Turn};
+pub use contract::{Servers, Task};
 pub use large_values::{LARGE_VALUE, LARGEST_IN_A_SIDECAR, LargeValuePermit, LargeValues};
 pub(super) use system::system_host;
 pub use tasks::Tasks;

@@ -8,13 +8,12 @@ use async_trait::async_trait;
 use futures_lite::future::block_on;
 use parking_lot::Mutex;
 
-use super::contract::{Budget, Clock, Host, PartSizes, Servers, Task, Turn};
+use super::contract::{Budget, Clock, Host, PartSizes, RehashHelp, Servers, Task, Turn};
 use super::large_values::LargeValues;
-use crate::control::{self, Allowance};
+use crate::control::{self, Allowance, Answer, Cost, Extras, Request, Stop, Work};
 use crate::disk::SystemDisk;
 use crate::upstream::{
-    Booking, Closer, Connection, Counters, Deployment, Endpoint, Fault, InUse, Reading, Seat,
-    Topology, Write,
+    Closer, Connection, Counters, Deployment, Endpoint, Fault, InUse, Node, Reading, Seat, Topology,
 };
 
 /// About one batch of keys, and many batches of a file, so that few batches go unfilled.
@@ -80,12 +79,11 @@ impl Servers for Upstream {
     }
 
     fn budget(&self, server: &Endpoint) -> Arc<dyn Budget> {
-        let node = self.deployment.node(server).begin_use();
-        Arc::new(NodeBudget { node, deployment: self.deployment.clone() })
+        Arc::new(self.deployment.node(server).begin_use())
     }
 
-    fn reading(&self, server: &Endpoint) -> Option<Reading> {
-        Some(self.deployment.node(server).reading())
+    fn reading(&self, server: &Endpoint, work: Work) -> Option<Reading> {
+        Some(self.deployment.node(server).reading_for(work))
     }
 
     fn uses_tls(&self) -> bool {
@@ -97,56 +95,87 @@ impl Servers for Upstream {
     }
 }
 
-struct NodeBudget {
-    node: InUse,
-    deployment: Arc<Deployment>,
-}
-
 #[async_trait]
-impl Budget for NodeBudget {
+impl Budget for InUse {
     fn allowance(&self) -> Allowance {
-        self.node.throttle().allowance()
+        self.throttle().budget().allowance()
+    }
+
+    async fn await_room(
+        &self,
+        request: &Request,
+        connection: &mut dyn Connection,
+        is_halted: &(dyn Fn() -> bool + Sync),
+    ) -> Result<bool, Fault> {
+        loop {
+            match self.throttle().await_room(request, is_halted) {
+                Ok(()) => return Ok(true),
+                Err(Stop::Halted) => return Ok(false),
+                Err(Stop::Ask(asking)) => self.ask(asking, connection).await?,
+            }
+        }
     }
 
     async fn await_turn<'a>(
         &'a self,
-        expected: Duration,
-        is_halted: &(dyn Fn() -> bool + Sync),
-    ) -> Option<Box<dyn Turn + 'a>> {
-        Some(Box::new(self.node.throttle().turn(expected, is_halted)?))
-    }
-
-    async fn book_write(
-        &self,
+        request: &Request,
         connection: &mut dyn Connection,
-        write: Write,
-    ) -> Result<Booking, Fault> {
-        self.node.book_write(connection, write, self.deployment.tuning().replica_patience).await
-    }
-
-    fn purges_pages(&self) -> bool {
-        self.node.purges_pages()
+        is_halted: &(dyn Fn() -> bool + Sync),
+    ) -> Result<Option<Box<dyn Turn + 'a>>, Fault> {
+        loop {
+            match self.throttle().await_turn(request, is_halted) {
+                Ok(turn) => return Ok(Some(Box::new(turn))),
+                Err(Stop::Halted) => return Ok(None),
+                Err(Stop::Ask(asking)) => self.ask(asking, connection).await?,
+            }
+        }
     }
 
     fn further_lane(&self) -> Option<Seat> {
-        self.node.further_lane()
+        Node::further_lane(self)
     }
 
     fn has_too_many_lanes(&self) -> bool {
-        self.node.has_too_many_lanes()
+        Node::has_too_many_lanes(self)
     }
 
-    fn excuse_stalls(&self) -> Box<dyn Send + '_> {
-        Box::new(self.node.excuse_stalls())
+    fn take_rehash_check(&self) -> bool {
+        self.throttle().budget().take_rehash_check(Instant::now())
+    }
+
+    fn help_rehash(&self, buckets: u64) -> Option<Box<dyn RehashHelp + '_>> {
+        let is_wanted = self.throttle().budget().begin_rehash_help(buckets);
+        is_wanted.then(|| Box::new(Helping { node: self, was_in_vain: false }) as _)
     }
 
     fn counters(&self) -> &Counters {
-        &self.node.counters
+        &self.counters
     }
 }
 
 impl Turn for control::Turn<'_> {
-    fn end(&mut self, deferred: Duration) -> Duration {
-        control::Turn::end(self, deferred)
+    fn extras(&self) -> Extras {
+        self.extras
+    }
+
+    fn end(self: Box<Self>, answer: Answer) -> Cost {
+        control::Turn::end(*self, answer)
+    }
+}
+
+struct Helping<'a> {
+    node: &'a Node,
+    was_in_vain: bool,
+}
+
+impl RehashHelp for Helping<'_> {
+    fn was_in_vain(&mut self) {
+        self.was_in_vain = true;
+    }
+}
+
+impl Drop for Helping<'_> {
+    fn drop(&mut self) {
+        self.node.throttle().budget().end_rehash_help(self.was_in_vain);
     }
 }

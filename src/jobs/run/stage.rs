@@ -59,7 +59,7 @@ impl Publisher {
         if let Some(shards) = shards {
             report.shards = shards;
         }
-        report.hold = hold.or_else(|| report.shards.iter().find_map(|shard| shard.hold.clone()));
+        report.explain_pace(hold);
         report.live_use = live_use.or(report.live_use.take());
         let Some(sweep_began) = sweep_began else { return };
 

@@ -13,11 +13,13 @@ use tokio::time::sleep;
 
 use super::deployment::Node;
 use super::world::{SharedWorld, Socket, World};
-use crate::control::Allowance;
+use crate::control::{Allowance, Answer, Cost, Extras, Request, Work};
 use crate::disk::{Disk, DiskFile, Opening};
-use crate::jobs::host::{Budget, Clock, Host, LargeValues, PartSizes, Servers, Task, Turn};
+use crate::jobs::host::{
+    Budget, Clock, Host, LargeValues, PartSizes, RehashHelp, Servers, Task, Turn,
+};
 use crate::upstream::{
-    Booking, Connection, Counters, Endpoint, Fault, Reading, Reply, Seat, Seats, Topology, Write,
+    Connection, Counters, Endpoint, Fault, Reading, Reply, Seat, Seats, Topology,
 };
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(6);
@@ -133,7 +135,7 @@ impl Servers for Process {
         Arc::new(self.clone())
     }
 
-    fn reading(&self, _: &Endpoint) -> Option<Reading> {
+    fn reading(&self, _: &Endpoint, _: Work) -> Option<Reading> {
         None
     }
 
@@ -213,16 +215,18 @@ impl Budget for Process {
             transit: Duration::ZERO,
             target: SLICE,
             depth,
-            hold: None,
+            held_writes: 0,
+            most_deletes: usize::MAX,
         }
     }
 
     /// Now and then a turn is long in coming, as in a hold.
     async fn await_turn<'a>(
         &'a self,
-        _: Duration,
+        request: &Request,
+        _: &mut dyn Connection,
         is_halted: &(dyn Fn() -> bool + Sync),
-    ) -> Option<Box<dyn Turn + 'a>> {
+    ) -> Result<Option<Box<dyn Turn + 'a>>, Fault> {
         let polls = match self.world.lock().random.u8(..) {
             0 => 30,
             1..30 => 1,
@@ -233,15 +237,16 @@ impl Budget for Process {
                 sleep(POLL).await;
             }
         }
-        (!is_halted()).then(|| Box::new(self) as Box<dyn Turn>)
+        Ok((!is_halted()).then(|| Box::new(ModelTurn { process: self, work: request.work }) as _))
     }
 
-    async fn book_write(&self, _: &mut dyn Connection, _: Write) -> Result<Booking, Fault> {
-        Ok(Booking::Booked)
-    }
-
-    fn purges_pages(&self) -> bool {
-        self.depth == 1
+    async fn await_room(
+        &self,
+        _: &Request,
+        _: &mut dyn Connection,
+        _: &(dyn Fn() -> bool + Sync),
+    ) -> Result<bool, Fault> {
+        Ok(true)
     }
 
     fn further_lane(&self) -> Option<Seat> {
@@ -252,8 +257,12 @@ impl Budget for Process {
         false
     }
 
-    fn excuse_stalls(&self) -> Box<dyn Send + '_> {
-        Box::new(())
+    fn take_rehash_check(&self) -> bool {
+        false
+    }
+
+    fn help_rehash(&self, _: u64) -> Option<Box<dyn RehashHelp + '_>> {
+        None
     }
 
     fn counters(&self) -> &Counters {
@@ -261,10 +270,21 @@ impl Budget for Process {
     }
 }
 
-impl Turn for &Process {
+struct ModelTurn<'a> {
+    process: &'a Process,
+    work: Work,
+}
+
+impl Turn for ModelTurn<'_> {
+    fn extras(&self) -> Extras {
+        let deletes = self.work == Work::Delete;
+        let depth = self.process.depth;
+        Extras { purges_pages: deletes && depth == 1, asks_memory: deletes && depth <= 2 }
+    }
+
     /// Batches and pages wander between one key and a few dozen.
-    fn end(&mut self, _: Duration) -> Duration {
-        SLICE.mul_f64(0.6 + self.world.lock().random.f64())
+    fn end(self: Box<Self>, _: Answer) -> Cost {
+        Cost::About(SLICE.mul_f64(0.6 + self.process.world.lock().random.f64()))
     }
 }
 

@@ -237,14 +237,8 @@ impl Record {
             self.passes = Passes::default();
         }
         let report = &mut self.report;
-        report.state = state;
+        report.stopped_as(state);
         report.paused_because.take_if(|_| state != State::Paused);
-        report.hold = None;
-        report.rate = 0.0;
-        report.eta_seconds = None;
         report.unlogged = self.log.pending.lines().count() as u64;
-        for shard in &mut report.shards {
-            shard.hold = None;
-        }
     }
 }

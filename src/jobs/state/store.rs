@@ -111,14 +111,9 @@ impl Store {
         // In this order, a job that ends in between is not taken for interrupted.
         let was_claimed = self.is_claimed(id);
         match self.record(id) {
-            Ok(Record { report, .. }) if report.state == State::Running && !was_claimed => {
-                Ok(Report {
-                    state: State::Interrupted,
-                    hold: None,
-                    rate: 0.0,
-                    eta_seconds: None,
-                    ..report
-                })
+            Ok(Record { mut report, .. }) if report.state == State::Running && !was_claimed => {
+                report.stopped_as(State::Interrupted);
+                Ok(report)
             }
             Ok(record) => Ok(record.report),
             Err(JobError::Failed(error)) => Ok(Report {

@@ -1,0 +1,98 @@
+//! Late requests against an allowance: each request earns a fraction of a late one, each late one
+//! is charged, and in debt maintenance rests. That holds p99 where the length of slices cannot, as
+//! when a single key takes longer to free than the target allows.
+
+use std::time::Duration;
+
+use super::gains::Gains;
+use super::target::ALLOWED_LATE_RATE;
+
+/// Half of what a p99 allows is earned as requests come, and half of a second's allowance can be
+/// saved up. So no second has more than all of it.
+const OWN_LATE_RATE: f64 = ALLOWED_LATE_RATE / 2.0;
+const SAVED_SECONDS: f64 = 1.0;
+/// With few requests, one or two late ones are chance.
+const FEWEST_SAVED: f64 = 2.0;
+/// With few requests, a rest lasts for at least this many, so that it is not ended by a gap
+/// between two late ones. If half are late, that many are on time in a row once in a million.
+const FEWEST_TO_REPAY: f64 = 20.0;
+
+/// One window of one source.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Entry {
+    pub requests: f64,
+    pub late: f64,
+    pub requests_per_second: f64,
+    /// Of the requests while no maintenance runs.
+    pub foreign_late_rate: f64,
+    /// Lone stalls are the server's own, and work is what ends them.
+    pub excuses_stalls: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Account {
+    /// In late requests.
+    credit: f64,
+    late_windows: u32,
+    /// How long a debt may take to repay.
+    rest_seconds: f64,
+    since_late: Duration,
+}
+
+impl Account {
+    pub(super) fn new(gains: &Gains) -> Self {
+        Self {
+            credit: f64::INFINITY,
+            late_windows: 0,
+            rest_seconds: gains.shortest_rest_seconds,
+            since_late: Duration::ZERO,
+        }
+    }
+
+    pub(super) fn is_in_debt(&self) -> bool {
+        self.credit < 0.0
+    }
+
+    pub(super) fn settle(&mut self, entry: Entry, length: Duration, gains: &Gains) {
+        // Twice, because a stall that is not ours makes more requests late on a server that we keep busy.
+        let earning = (OWN_LATE_RATE + 2.0 * entry.foreign_late_rate).min(ALLOWED_LATE_RATE);
+        let most_credit =
+            (entry.requests_per_second * OWN_LATE_RATE * SAVED_SECONDS).max(FEWEST_SAVED);
+        let most_debt =
+            earning * (entry.requests_per_second * self.rest_seconds).max(FEWEST_TO_REPAY);
+        if entry.requests > 0.0 {
+            let is_over = entry.late > entry.requests * ALLOWED_LATE_RATE;
+            self.late_windows = if is_over { self.late_windows + 1 } else { 0 };
+        }
+        self.since_late = if entry.late > 0.0 { Duration::ZERO } else { self.since_late + length };
+        let savings = self.credit.min(most_credit);
+        self.credit = (savings + entry.requests * earning - entry.late).max(-most_debt);
+
+        let is_excused =
+            entry.excuses_stalls && f64::from(self.late_windows) < gains.sustained_windows;
+        // Clients that have left can repay nothing.
+        let has_lapsed =
+            self.since_late.as_secs_f64() > self.rest_seconds.max(gains.silence_seconds);
+        if is_excused || has_lapsed {
+            self.credit = self.credit.max(0.0);
+        }
+        if self.credit >= most_credit / 2.0 {
+            self.rest_seconds = gains.shortest_rest_seconds;
+        }
+    }
+
+    /// A rest begins. `after_work` is whether a slice ran in the window that brought the debt.
+    pub(super) fn begin_rest(&mut self, after_work: bool, foreign_late_rate: f64, gains: &Gains) {
+        let is_ours = after_work && foreign_late_rate < ALLOWED_LATE_RATE;
+        self.rest_seconds = if is_ours {
+            (self.rest_seconds * 2.0).min(gains.longest_rest_seconds)
+        } else {
+            gains.shortest_rest_seconds
+        };
+    }
+
+    pub(super) fn forgive(&mut self, gains: &Gains) {
+        self.credit = self.credit.max(0.0);
+        self.rest_seconds = gains.shortest_rest_seconds;
+    }
+}

@@ -1,0 +1,200 @@
+//! Decides when deletes give the pages that they empty back to the system at once.
+//!
+//! Left alone, the server's allocator does that over the next ten seconds, on a thread of its own.
+//! Where clients wait for that thread, a rest comes too late to help. MEMORY PURGE after each batch
+//! makes the cost part of the slice. It returns every empty page, though, whoever emptied it. So it
+//! is sent only while few are known to wait.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::controller::Pace;
+use super::page_evidence::{DECAY, PageEvidence};
+use super::{Heap, MemoryFigures};
+
+/// The server renews its figures this often.
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// An older look does not say what waits now.
+const FRESH_FOR: Duration = LOOK_EVERY.saturating_mul(2);
+/// A fall has ended after five looks without a new low.
+const LULL: Duration = LOOK_EVERY.saturating_mul(5);
+/// Memory is falling if it is this far under its lowest within `DECAY`: an amount that takes a
+/// tenth of a millisecond to give back.
+const FALL: u64 = 128 << 10;
+/// An audit stalls the server for a millisecond or two, which is then a tenth of what a p99 allows.
+const AUDIT_EVERY: Duration = Duration::from_secs(1);
+/// Pages go back at under 1 ms a megabyte, so the first purge is one stall of a few targets.
+const BACKLOG_PER_TARGET_SECOND: f64 = 8e9;
+const LARGEST_BACKLOG: u64 = 32 << 20;
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+enum State {
+    #[default]
+    Watching,
+    Purging(Heap),
+    /// Deletes hold, until the allocator has made the backlog small.
+    Waiting {
+        until: Instant,
+    },
+    /// The server has another allocator, or forbids the commands.
+    Unable,
+}
+
+/// What is known of one stretch of deletes.
+#[derive(Debug, Default)]
+struct Stretch {
+    state: State,
+    /// The pages in use at each look within `DECAY`, oldest first.
+    looks: VecDeque<(Instant, u64)>,
+    /// When the latest fall began, and when it was last seen.
+    fall: Option<(Instant, Instant)>,
+    audited: Option<Instant>,
+    wants_audit: bool,
+    /// A backlog that outlasts one wait is not ours.
+    has_waited_in_vain: bool,
+    /// Objects that had gone to the background thread by the last look.
+    ever_queued: u64,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct PagePurge {
+    evidence: PageEvidence,
+    /// `None` until an audit has told.
+    has_one_core: Option<bool>,
+    stretch: Stretch,
+    looked: Option<Instant>,
+    deleted: Option<Instant>,
+    most_backlog: u64,
+}
+
+impl PagePurge {
+    /// The last job's lows say nothing of the keys that have been written since.
+    pub(super) fn start_over(&mut self) {
+        self.stretch = Stretch::default();
+        self.looked = None;
+    }
+
+    /// Whether a delete must wait for a look.
+    pub(super) fn needs_a_look(&self, now: Instant) -> bool {
+        self.looked.is_none_or(|looked| now - looked >= FRESH_FOR)
+    }
+
+    /// Whether pages that were emptied may still be making clients late, and a look is due.
+    pub(super) fn wants_a_look(&self, now: Instant) -> bool {
+        let is_recent = self.deleted.is_some_and(|deleted| now - deleted < DECAY);
+        (is_recent || self.evidence.is_suspected()) && self.needs_a_look(now)
+    }
+
+    pub(super) fn observe(&mut self, memory: Option<MemoryFigures>, pace: &Pace, now: Instant) {
+        if self.looked.is_some_and(|looked| now - looked < LOOK_EVERY) {
+            return;
+        }
+        self.looked = Some(now);
+        self.most_backlog =
+            ((pace.target.as_secs_f64() * BACKLOG_PER_TARGET_SECOND) as u64).min(LARGEST_BACKLOG);
+        let Some(memory) = memory.filter(|memory| memory.resident > 0) else {
+            self.evidence = PageEvidence::default();
+            return self.give_up();
+        };
+        self.note_pages(memory.active, now);
+        let was_suspected = self.evidence.is_suspected();
+        let overhead = memory.resident.saturating_sub(memory.active);
+        self.evidence.observe(overhead, pace.late_rate, pace.room, now);
+        if was_suspected && self.evidence.is_proved() && self.stretch.state == State::Watching {
+            self.stretch.state = State::Waiting { until: now + DECAY };
+        }
+        self.follow_stretch(memory, now);
+    }
+
+    fn follow_stretch(&mut self, memory: MemoryFigures, now: Instant) {
+        let could_help = self.has_one_core != Some(false) || self.evidence.is_proved();
+        let stretch = &mut self.stretch;
+        let is_falling = stretch.fall.is_some_and(|(_, seen)| now - seen < LULL);
+        // What takes from one look to the next to free is in no proportion to a batch.
+        let is_slow_to_free = memory.lazy_freed < stretch.ever_queued && memory.lazy_pending > 0;
+        stretch.ever_queued = memory.lazy_freed + memory.lazy_pending;
+        match stretch.state {
+            State::Purging(audited) => {
+                let heap = Heap { active: memory.active, resident: memory.resident, ..audited };
+                if !is_falling || is_slow_to_free || heap.backlog() > self.most_backlog {
+                    stretch.state = State::Watching;
+                }
+            }
+            State::Waiting { until } if now >= until => {
+                stretch.state = State::Watching;
+                stretch.has_waited_in_vain = true;
+            }
+            _ => {}
+        }
+        let is_wanted = match stretch.state {
+            State::Waiting { .. } => true,
+            State::Watching => is_falling && could_help,
+            State::Purging(_) | State::Unable => false,
+        };
+        let gap = if stretch.has_waited_in_vain { DECAY } else { AUDIT_EVERY };
+        let is_due = stretch.audited.is_none_or(|audited| now - audited >= gap);
+        stretch.wants_audit = is_wanted && is_due && !is_slow_to_free;
+    }
+
+    fn note_pages(&mut self, active: u64, now: Instant) {
+        let stretch = &mut self.stretch;
+        stretch.looks.retain(|(then, _)| now - *then < DECAY);
+        match stretch.looks.iter().map(|(_, active)| *active).min() {
+            None => {
+                // Large values empty pages from the first batch on, before any look could show it.
+                *stretch = Stretch { fall: Some((now, now)), ..Stretch::default() };
+                if self.deleted.is_none_or(|deleted| now - deleted >= DECAY) {
+                    self.evidence.forget_overhead();
+                }
+            }
+            Some(lowest) if active + FALL <= lowest => {
+                let going_on = stretch.fall.filter(|(_, seen)| now - *seen < LULL);
+                stretch.fall = Some((going_on.map_or(now, |(began, _)| began), now));
+            }
+            Some(_) => {}
+        }
+        stretch.looks.push_back((now, active));
+    }
+
+    pub(super) fn wants_audit(&self) -> bool {
+        self.stretch.wants_audit
+    }
+
+    pub(super) fn audit(&mut self, heap: Option<Heap>, now: Instant) {
+        let Some(heap) = heap else { return self.give_up() };
+        self.has_one_core = Some(heap.has_one_core);
+        let stretch = &mut self.stretch;
+        stretch.audited = Some(now);
+        stretch.wants_audit = false;
+        // A short fall is the last moments of a small job, which has nothing left to hold back.
+        let has_lasted = stretch.fall.is_some_and(|(began, seen)| seen - began >= AUDIT_EVERY);
+        if !heap.has_one_core && !self.evidence.is_proved() {
+            stretch.state = State::Watching;
+        } else if heap.backlog() <= self.most_backlog {
+            stretch.state = State::Purging(heap);
+            stretch.fall = Some((now, now));
+        } else if stretch.state == State::Watching && has_lasted && !stretch.has_waited_in_vain {
+            stretch.state = State::Waiting { until: now + DECAY };
+        }
+    }
+
+    /// Stops until the next job, or until nothing has been deleted for `DECAY`.
+    pub(super) fn give_up(&mut self) {
+        self.stretch.state = State::Unable;
+        self.stretch.wants_audit = false;
+    }
+
+    pub(super) fn holds_deletes(&self) -> bool {
+        match self.stretch.state {
+            State::Waiting { .. } => true,
+            State::Watching => self.evidence.is_suspected() && !self.stretch.has_waited_in_vain,
+            State::Purging(_) | State::Unable => false,
+        }
+    }
+
+    /// Gives whether a batch that starts now should be followed by MEMORY PURGE.
+    pub(super) fn start_delete(&mut self, now: Instant) -> bool {
+        self.deleted = Some(now);
+        matches!(self.stretch.state, State::Purging(_))
+    }
+}
