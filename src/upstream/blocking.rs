@@ -1,16 +1,17 @@
 //! A `Connection` over a socket. Each call blocks its thread, so its future is never pending.
 
-use std::io::{self, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::net::{Shutdown, TcpStream, ToSocketAddrs};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_lite::future::block_on;
-use redis::{FromRedisValue, Parser, Value};
+use redis::{FromRedisValue, Value};
 use rustls::{ClientConnection, StreamOwned};
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use super::reply_reader::{ReplyReader, Unreadable};
 use super::timed_socket::TimedSocket;
 use super::tls::Handshake;
 use super::{Connection, Endpoint, Fault, Info, Reply, Seat};
@@ -20,15 +21,13 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Just past the 5 s after which a server that is stuck in a script answers BUSY.
 pub(super) const REPLY_TIMEOUT: Duration = Duration::from_secs(6);
 
-/// The parser keeps a buffer as large as its largest reply.
-const LARGEST_KEPT_BUFFER: usize = 2 << 20;
+/// The most that a server writes to one client at a time.
+const READ_BUFFER: usize = 64 << 10;
 
 pub struct BlockingConnection {
     timed: TimedSocket,
-    stream: Box<dyn Stream>,
-    parser: Parser,
-    /// Since the latest `send`.
-    bytes_read: usize,
+    stream: BufReader<Box<dyn Stream>>,
+    reader: ReplyReader,
     pub(super) is_logged_in: bool,
     /// Counts it among the connections of jobs.
     pub(super) seat: Option<Seat>,
@@ -40,13 +39,6 @@ pub struct Closer(Weak<Socket>);
 trait Stream: Read + Write + Send {}
 
 impl<T: Read + Write + Send> Stream for T {}
-
-/// Keeps the kind of a failed read, which the parser would turn into text.
-struct Reader<'a> {
-    stream: &'a mut dyn Stream,
-    fault: Option<Fault>,
-    bytes_read: &'a mut usize,
-}
 
 impl BlockingConnection {
     /// `socket` comes from `connect`.
@@ -62,9 +54,8 @@ impl BlockingConnection {
         };
         Ok(Self {
             timed,
-            stream,
-            parser: Parser::new(),
-            bytes_read: 0,
+            stream: BufReader::with_capacity(READ_BUFFER, stream),
+            reader: ReplyReader::default(),
             is_logged_in: false,
             seat: None,
         })
@@ -109,9 +100,7 @@ impl BlockingConnection {
     }
 
     fn read_reply(&mut self) -> Result<Reply, Fault> {
-        let mut reader =
-            Reader { stream: &mut *self.stream, fault: None, bytes_read: &mut self.bytes_read };
-        match self.parser.parse_value(&mut reader) {
+        match self.reader.read(&mut self.stream) {
             Ok(Value::ServerError(error)) => match Fault::from(&error) {
                 // A new connection logs in with a new token.
                 Fault::NeedsPassword if self.is_logged_in => {
@@ -120,7 +109,9 @@ impl BlockingConnection {
                 fault => Ok(Err(fault)),
             },
             Ok(value) => Ok(Ok(value)),
-            Err(_) => Err(reader.fault.unwrap_or(Fault::Lost("its reply is not RESP".into()))),
+            Err(Unreadable::Closed) => Err(Fault::Lost("the server closed the connection".into())),
+            Err(Unreadable::NotResp) => Err(Fault::Lost("its reply is not RESP".into())),
+            Err(Unreadable::Failed(error)) => Err(Fault::from(&error)),
         }
     }
 }
@@ -128,12 +119,9 @@ impl BlockingConnection {
 #[async_trait]
 impl Connection for BlockingConnection {
     async fn send(&mut self, packed: &[u8]) -> Result<(), Fault> {
-        // Every reply has been read by now, so the parser holds nothing.
-        if std::mem::take(&mut self.bytes_read) > LARGEST_KEPT_BUFFER {
-            self.parser = Parser::new();
-        }
         self.timed.reset();
-        let sent = self.stream.write_all(packed).and_then(|()| self.stream.flush());
+        let stream = self.stream.get_mut();
+        let sent = stream.write_all(packed).and_then(|()| stream.flush());
         sent.map_err(|error| Fault::from(&error))
     }
 
@@ -180,18 +168,5 @@ pub(super) fn connect(endpoint: &Endpoint, patience: Duration) -> io::Result<Soc
             }
             Err(failure)
         }
-    }
-}
-
-impl Read for Reader<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let outcome = self.stream.read(buffer);
-        *self.bytes_read += outcome.as_ref().unwrap_or(&0);
-        self.fault = match &outcome {
-            Ok(0) => Some(Fault::Lost("the server closed the connection".into())),
-            Ok(_) => None,
-            Err(error) => Some(Fault::from(error)),
-        };
-        outcome
     }
 }

@@ -19,6 +19,7 @@ mod questions;
 mod quota;
 mod readings;
 mod replicas;
+mod reply_reader;
 mod scouts;
 mod sentinels;
 mod slots;
