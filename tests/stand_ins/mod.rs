@@ -107,17 +107,21 @@ impl Behind {
 
     /// As `ask`, for a reply that is text, less the lines that start with one of `hidden`.
     pub fn ask_without(&mut self, words: &[Vec<u8>], hidden: &[&str]) -> io::Result<Vec<u8>> {
+        let is_shown = |line: &&str| !hidden.iter().any(|start| line.starts_with(start));
+        self.ask_edited(words, |text| text.split_inclusive('\n').filter(is_shown).collect())
+    }
+
+    /// As `ask`, with `edit` applied to a reply that is text.
+    pub fn ask_edited(
+        &mut self,
+        words: &[Vec<u8>],
+        edit: impl FnOnce(&str) -> String,
+    ) -> io::Result<Vec<u8>> {
         let reply = self.ask(words)?;
         let Ok(Value::BulkString(text)) = redis::parse_redis_value(&reply) else {
             return Ok(reply);
         };
-        let is_shown = |line: &&str| !hidden.iter().any(|start| line.starts_with(start));
-        Ok(bulk(
-            &String::from_utf8_lossy(&text)
-                .split_inclusive('\n')
-                .filter(is_shown)
-                .collect::<String>(),
-        ))
+        Ok(bulk(&edit(&String::from_utf8_lossy(&text))))
     }
 }
 

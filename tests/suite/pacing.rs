@@ -1,0 +1,188 @@
+//! Jobs keep clients under the target and within their share. Stand-ins make the lateness, and the
+//! tests count requests, so that none depends on the machine's speed.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::thread::sleep;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use slacktide::demo::Server;
+
+use crate::stand_ins::{answering, delayed, delayed_after};
+use crate::support::{Ask, Home, Raw, eventually, server};
+
+const TARGET: &str = "--target 100ms";
+const LATE: Duration = Duration::from_millis(120);
+
+fn filled(keys: u64) -> Server {
+    let server = server("");
+    server.fill("dead:", keys).unwrap();
+    server
+}
+
+/// In front of it, the request that follows an UNLINK is late, if it is `command`.
+struct Touchy {
+    address: String,
+    is_touchy: Arc<AtomicBool>,
+    late: Arc<AtomicU64>,
+}
+
+impl Touchy {
+    fn before(server: &Server, command: &'static str) -> Self {
+        let (is_touchy, late) = (Arc::new(AtomicBool::new(true)), Arc::new(AtomicU64::new(0)));
+        let (minds, count, has_worked) = (is_touchy.clone(), late.clone(), AtomicBool::new(false));
+        let behind = server.address();
+        let address = answering(
+            move || behind.clone(),
+            move |words, server| {
+                has_worked.fetch_or(words[0] == b"UNLINK" && minds.load(SeqCst), SeqCst);
+                if words[0] == command.as_bytes() && has_worked.swap(false, SeqCst) {
+                    count.fetch_add(1, SeqCst);
+                    sleep(LATE);
+                }
+                server.ask(words)
+            },
+        );
+        Self { address: address.unwrap(), is_touchy, late }
+    }
+}
+
+#[test]
+fn a_job_that_makes_clients_late_backs_off_to_their_p99_and_then_finishes() {
+    let (server, home) = (filled(20_000), Home::new());
+    let touchy = Touchy::before(&server, "GET");
+    let sidecar = home.serve(&format!("--upstream {} {TARGET}", touchy.address));
+    let mut client = Raw::to(&sidecar.presence.listen.to_string());
+    let mut get = || drop(client.send("*2\r\n$3\r\nGET\r\n$1\r\nk\r\n").until("\r\n"));
+    home.job("purge --prefix dead: --execute --max-rate 2000 --detach");
+    // Left alone, the job would make nearly every request late. The first rests are short.
+    eventually("a second rest", || {
+        (0..10).for_each(|_| get());
+        touchy.late.load(SeqCst) >= 10
+    });
+    let (late_before, left_before) = (touchy.late.load(SeqCst), server.size());
+    let mut requests = 0;
+    eventually("more work, with 99 of 100 requests on time", || {
+        (0..200).for_each(|_| get());
+        requests += 200;
+        let late = touchy.late.load(SeqCst) - late_before;
+        late >= 3 && late * 100 <= requests
+    });
+    assert!((1..left_before).contains(&server.size()));
+    touchy.is_touchy.store(false, SeqCst);
+    home.job("watch 1");
+    assert_eq!(server.size(), 0);
+}
+
+#[test]
+fn with_the_probe_alone_a_job_backs_off_says_why_and_then_finishes() {
+    let (server, home) = (filled(10_000), Home::new());
+    let touchy = Touchy::before(&server, "PING");
+    let flags = format!("--max-rate 2000 --upstream {} {TARGET}", touchy.address);
+    let purge = home.spawn(&format!("purge --prefix dead: --execute {flags}"));
+    home.await_hold(1, "backing_off");
+    touchy.is_touchy.store(false, SeqCst);
+    purge.finish().exits(0);
+    assert_eq!(server.size(), 0);
+}
+
+#[test]
+fn a_share_bounds_the_time_that_a_job_takes_of_the_server() {
+    const BATCH: Duration = Duration::from_millis(20);
+    for (config, flag) in [("", "--max-share 10%"), ("max_share = '10%'", "")] {
+        let (server, home) = (filled(30), Home::new());
+        let batches = Arc::new(Mutex::new(0));
+        let (behind, main_thread) = (server.address(), batches.clone());
+        let slow = answering(
+            move || behind.clone(),
+            move |words, server| {
+                let mut batches = main_thread.lock();
+                if words[0] == b"UNLINK" {
+                    *batches += 1;
+                    sleep(BATCH);
+                }
+                server.ask(words)
+            },
+        );
+        home.write("config.toml", config);
+        let flags = format!("{flag} --config config.toml --upstream {}", slow.unwrap());
+        let purge = home.spawn(&format!("purge --prefix dead: --execute --json {flags}"));
+        let limited = home.await_job(1, "its limit", |job| job["limited_by"] == "max_share");
+        assert!(limited["advice"].as_str().unwrap().contains("--max-share"));
+        let report = purge.finish().exits(0).json();
+        // The last batch is not waited out.
+        let taken = BATCH * (*batches.lock() - 1);
+        assert!(taken.as_secs_f64() <= 0.11 * report["seconds"].as_f64().unwrap(), "{report}");
+        assert_eq!((server.size(), &report["limited_by"]), (0, &serde_json::Value::Null));
+    }
+}
+
+#[test]
+fn a_slow_job_says_what_limits_it_and_what_to_do() {
+    let (server, home) = (filled(1000), Home::new());
+    let flags = format!("--max-rate 10 --upstream {}", server.address());
+    let purge = home.spawn(&format!("purge --prefix dead: --execute {flags}"));
+    eventually("advice", || purge.stderr().contains("To go faster, raise --max-rate"));
+    assert!(purge.stderr().contains("limited by its maximum rate"));
+    home.await_job(1, "its limit", |job| job["limited_by"] == "max_rate");
+    home.run("jobs").says("limited by its maximum rate").says("To go faster");
+}
+
+#[test]
+fn a_delay_in_which_the_server_is_free_does_not_shrink_batches() {
+    let (server, home) = (filled(30_000), Home::new());
+    let durable = delayed_after(server.address(), "UNLINK", Duration::from_millis(30)).unwrap();
+    home.job(&format!("purge --prefix dead: --execute --upstream {durable}"));
+    let stats = server.info("commandstats");
+    let calls = stats.text("cmdstat_unlink").unwrap().split(['=', ',']).nth(1).unwrap();
+    assert!(server.size() == 0 && calls.parse::<u64>().unwrap() < 1000, "{calls}");
+}
+
+#[test]
+fn a_round_trip_that_outlasts_every_look_at_the_server_still_lets_a_job_finish() {
+    let (server, home) = (filled(20), Home::new());
+    let distant = delayed(server.address(), Duration::from_millis(250)).unwrap();
+    home.job(&format!("purge --prefix dead: --execute --upstream {distant}"));
+    assert_eq!(server.size(), 0);
+}
+
+/// Each stand-in puts its lines before the server's own in INFO, with N falling by a megabyte at
+/// each call and M rising by 1,000.
+#[test]
+fn a_job_finishes_after_each_hold_that_the_servers_figures_bring() {
+    let replica = "master_repl_offset:900000000\nslave0:ip=h,port=1,offset=M,state=";
+    for (reason, lines) in [
+        ("replica_lag", format!("{replica}online")),
+        ("replica_syncing", format!("{replica}send_bulk")),
+        ("lazy_free", "lazyfree_pending_objects:M".into()),
+        ("reclaiming", "allocator_active:N".into()),
+    ] {
+        let (server, home) = (filled(5000), Home::new());
+        let is_lying = Arc::new(AtomicBool::new(true));
+        let (behind, lies, calls) = (server.address(), is_lying.clone(), AtomicU64::new(0));
+        let address = answering(
+            move || behind.clone(),
+            move |words, server| match &words[0][..] {
+                b"INFO" if lies.load(SeqCst) => {
+                    let calls = calls.fetch_add(1, SeqCst);
+                    let lines = lines.replace('N', &((1 << 40) - (calls << 20)).to_string());
+                    let lines = lines.replace('M', &(calls * 1000).to_string());
+                    server.ask_edited(words, |text| format!("{lines}\n{text}"))
+                }
+                b"MEMORY" if lies.load(SeqCst) && reason == "reclaiming" => {
+                    let backlog = "Allocated: 1, active: 1, metadata: 1, resident: 900000000";
+                    server.ask_edited(words, |_| format!("opt.narenas: 1\n{backlog}"))
+                }
+                _ => server.ask(words),
+            },
+        );
+        let flags = format!("--max-rate 1500 --upstream {}", address.unwrap());
+        let purge = home.spawn(&format!("purge --prefix dead: --execute {flags}"));
+        assert!(home.await_hold(1, reason)["advice"].is_string());
+        assert!(server.size() > 0, "{reason}");
+        is_lying.store(false, SeqCst);
+        purge.finish().exits(0);
+        assert_eq!(server.size(), 0, "{reason}");
+    }
+}
