@@ -21,7 +21,7 @@ use crate::control::Target;
 use crate::jobs::{JobError, JobId, Manager, Report, Request, Spec, Stop};
 use crate::policy::Warnings;
 use crate::proxy::{ClientInfo, Proxy};
-use crate::upstream::{Endpoint};
+use crate::upstream::Endpoint;
 
 const LARGEST_REQUEST: usize = 1 << 20;
 const LONGEST_WAIT: Duration = Duration::from_secs(10);

@@ -7,7 +7,7 @@ use super::freeing::{Freeing, Queue};
 use super::gains::Gains;
 use super::job_shares::JobShares;
 use super::limit::Timeline;
-use super::pacer::{MOST_CHARGED, Pacer};
+use super::pacer::Pacer;
 use super::page_purge::PagePurge;
 use super::probes::Probes;
 use super::rehash::Rehash;
@@ -105,7 +105,10 @@ pub struct Budget {
     timeline: Timeline,
     /// `None` until the server has been asked.
     tells_memory: Option<bool>,
-    is_being_asked: bool,
+    /// When the question that is open was put. There is one at a time.
+    asked: Option<Instant>,
+    /// The time that questions have taken so far.
+    asking_time: Duration,
     /// The latest hold that only changes have met, and when.
     write_hold: Option<(Hold, Instant)>,
     has_worked: bool,
@@ -136,7 +139,8 @@ impl Budget {
             rehash: Rehash::default(),
             timeline: Timeline::new(now),
             tells_memory: None,
-            is_being_asked: false,
+            asked: None,
+            asking_time: Duration::ZERO,
             write_hold: None,
             has_worked: false,
             tickets: 0,
@@ -182,7 +186,14 @@ impl Budget {
     pub fn hold(&self, work: Work, now: Instant) -> Option<Hold> {
         let write_hold = self.write_hold.as_ref().filter(|_| work != Work::Read);
         let recent = write_hold.filter(|(_, met)| now - *met < NOTICEABLE);
-        recent.map(|(hold, _)| hold).or(self.pace.hold.as_ref()).cloned()
+        match (recent, &self.pace.hold) {
+            // The help is itself held then.
+            (Some((Hold::Rehashing, _)), Some(slow @ Hold::ClientsSlow { .. })) => {
+                Some(slow.clone())
+            }
+            (Some((hold, _)), _) => Some(hold.clone()),
+            (None, hold) => hold.clone(),
+        }
     }
 
     pub fn limit(&self) -> Limit {
@@ -242,11 +253,11 @@ impl Budget {
             }
         };
         let wait = match wait {
-            Wait::Ask(_) if self.is_being_asked => Wait::ForAReply,
+            Wait::Ask(_) if self.asked.is_some() => Wait::ForAReply,
             wait => wait,
         };
         match &wait {
-            Wait::Ask(_) => self.is_being_asked = true,
+            Wait::Ask(_) => self.asked = Some(now),
             Wait::Held(hold) => self.write_hold = Some((hold.clone(), now)),
             Wait::Until(..) | Wait::ForAReply => {}
         }
@@ -254,11 +265,17 @@ impl Budget {
         Some(wait)
     }
 
+    /// A clock that stands while the server is asked. On a slow link, one question would otherwise
+    /// outdate the answer to another, for ever.
+    fn between_questions(&self, now: Instant) -> Instant {
+        now - self.asking_time
+    }
+
     fn write_obstacle(&self, now: Instant) -> Option<Wait> {
         if self.rehash.is_helped() {
             return Some(Wait::Held(Hold::Rehashing));
         }
-        if self.replicas.needs_a_look(now) {
+        if self.replicas.needs_a_look(self.between_questions(now)) {
             return Some(Wait::Ask(Question::Replicas));
         }
         if let Some(hold) = self.replicas.hold() {
@@ -298,19 +315,19 @@ impl Budget {
         let is_wanted = self.settings.may_purge_pages
             && self.tells_memory == Some(true)
             && self.pages.wants_a_look(now);
-        if !is_wanted || self.is_being_asked {
+        if !is_wanted || self.asked.is_some() {
             return None;
         }
-        self.is_being_asked = true;
+        self.asked = Some(now);
         Some(Question::Memory)
     }
 
     /// Ends the question that is open. `None` if it has failed.
     pub(super) fn learn(&mut self, finding: Option<Finding>, now: Instant) {
-        self.is_being_asked = false;
+        self.asking_time += now - self.asked.take().unwrap_or(now);
         match finding {
             Some(Finding::Replicas { buffer_bytes, awaited }) => {
-                self.replicas.observe(buffer_bytes, awaited, now);
+                self.replicas.observe(buffer_bytes, awaited, self.between_questions(now));
             }
             Some(Finding::Memory(memory)) => {
                 self.tells_memory = Some(memory.is_some());
@@ -407,7 +424,7 @@ impl Budget {
             Cost::AtMost(most) => most.min(request.expected),
         };
         if let Some(share) = request.share {
-            self.shares.correct(share, started, request.expected, busy.min(MOST_CHARGED));
+            self.shares.correct(share, started, request.expected, busy);
         }
         if let Some(memory) = answer.memory {
             self.freeing.learn(memory, &self.gains, now);
@@ -455,7 +472,8 @@ impl Budget {
             Wait::Until(_, limit) => *limit,
             Wait::Held(Hold::ReplicaLag { .. } | Hold::ReplicaSyncing { .. }) => Limit::Replicas,
             Wait::Held(Hold::LazyFree { .. } | Hold::Reclaiming) => Limit::Freeing,
-            Wait::Held(Hold::Baseline) | Wait::ForAReply | Wait::Ask(_) => return,
+            Wait::Held(Hold::Baseline) => Limit::Server,
+            Wait::ForAReply | Wait::Ask(_) => return,
             Wait::Held(_) => Limit::Target,
         };
         if self.is_idle() {

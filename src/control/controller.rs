@@ -60,8 +60,9 @@ pub(super) struct Pace {
     pub baseline_p99: Option<Duration>,
     /// The least that any source has under its target.
     pub room: Duration,
-    /// The highest of any source, lately.
+    /// The parts of requests and of windows that were late lately, for the worst source.
     pub late_rate: f64,
+    pub late_windows: f64,
     pub has_dense_clients: bool,
     pub hold: Option<Hold>,
 }
@@ -139,14 +140,14 @@ impl Controller {
     }
 
     pub(super) fn pace(&self) -> Pace {
-        let highest = |figure: fn(&Watch) -> f64| {
+        let highest = |figure: &dyn Fn(&Watch) -> f64| {
             self.judges().map(|(_, watch)| figure(watch)).fold(0.0, f64::max)
         };
         let room = self.judges().map(|(_, watch)| watch.room()).min().unwrap_or(AUTO_MARGIN);
         let longest_slice = Watch::longest_slice(room).clamp(SHORTEST_SLICE, SLICE_CEILING);
-        // A slice turns a lesser stall into a late request, so slices give way as those use up what
-        // a p99 allows.
-        let unspent = 1.0 - highest(Watch::barely_late_rate) / ALLOWED_LATE_RATE;
+        // A slice turns a lesser stall into a late request. So slices give way as those use up the
+        // second half of what a p99 allows.
+        let unspent = 2.0 * (1.0 - highest(&Watch::avoidable_late_rate) / ALLOWED_LATE_RATE);
         let slice = longest_slice.mul_f64(self.slice_fraction.min(unspent).max(0.0));
 
         let probe = &self.sources[&Source::Probe];
@@ -164,7 +165,8 @@ impl Controller {
             target: shown.target,
             baseline_p99: quiet.into_iter().flatten().next(),
             room,
-            late_rate: highest(Watch::late_rate),
+            late_rate: highest(&Watch::late_rate),
+            late_windows: highest(&|watch| watch.late_windows(&self.gains)),
             has_dense_clients: self.has_dense_clients(),
             hold: self.hold(),
         }

@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+/// A longer wait is a server that was paused or frozen. At a share of 1%, this is paid in a minute.
+const MOST_CHARGED: Duration = Duration::from_millis(600);
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct JobShare {
     job: u64,
@@ -29,7 +32,8 @@ impl JobShares {
 
     pub(super) fn book(&mut self, share: JobShare, expected: Duration, now: Instant) {
         self.0.retain(|_, due| *due > now);
-        *self.0.entry(share.job).or_insert(now) += expected.div_f64(share.fraction);
+        *self.0.entry(share.job).or_insert(now) +=
+            expected.min(MOST_CHARGED).div_f64(share.fraction);
     }
 
     /// A slice that was booked at `started` has taken `busy`.
@@ -40,8 +44,8 @@ impl JobShares {
         expected: Duration,
         busy: Duration,
     ) {
-        let booked = expected.div_f64(share.fraction);
+        let booked = expected.min(MOST_CHARGED).div_f64(share.fraction);
         let due = self.0.entry(share.job).or_insert(started + booked);
-        *due = *due + busy.div_f64(share.fraction) - booked;
+        *due = *due + busy.min(MOST_CHARGED).div_f64(share.fraction) - booked;
     }
 }

@@ -90,7 +90,7 @@ pub(super) struct Timeline {
 
 impl Timeline {
     pub(super) fn new(now: Instant) -> Self {
-        Self { seconds: [0.0; _], current: Limit::OwnCpu, since: now }
+        Self { seconds: [0.0; _], current: Limit::Server, since: now }
     }
 
     /// From `now` on, time goes to `limit`.
@@ -116,6 +116,7 @@ impl Timeline {
         let seconds = |limit: &Limit| self.seconds[*limit as usize];
         Limit::ALL
             .into_iter()
+            .rev()
             .max_by(|a, b| seconds(a).total_cmp(&seconds(b)))
             .unwrap_or(self.current)
     }

@@ -6,7 +6,7 @@ use super::{Allowance, Timing};
 
 /// Five times the longest slice that is ever planned. More was a stall of the server's own, or a
 /// key that the accounts of late requests pay for.
-pub(super) const MOST_CHARGED: Duration = Duration::from_millis(50);
+const MOST_CHARGED: Duration = Duration::from_millis(50);
 
 /// Slices that follow each other with no gap would let the server's queue grow without bound. With
 /// this part of each left free, a delay is worked off within five of them.
@@ -37,12 +37,19 @@ impl Pacer {
     /// Books a slice that is expected to occupy the server for `expected`.
     pub(super) fn start(&mut self, expected: Duration, allowance: &Allowance, now: Instant) {
         self.in_flight += 1;
-        self.next_start = now + spacing(expected, allowance);
+        // Its cost includes the clients' commands that came in between, so a short gap is enough.
+        let gap = allowance.transit.min(expected.mul_f64(GAP));
+        self.next_start = now + spacing(expected + gap, allowance);
     }
 
     /// Books a slice whose reply will come long after its work.
-    pub(super) fn start_unwatched(&mut self, expected: Duration, allowance: &Allowance, now: Instant) {
-        self.unwatched_until = now + spacing(expected, allowance);
+    pub(super) fn start_unwatched(
+        &mut self,
+        expected: Duration,
+        allowance: &Allowance,
+        now: Instant,
+    ) {
+        self.unwatched_until = now + spacing(expected.mul_f64(1.0 + GAP), allowance);
     }
 
     /// Corrects the booking, and gives how long the slice occupied the server: its round trip, less
@@ -56,7 +63,7 @@ impl Pacer {
         }
         let busy = timing.answered.saturating_duration_since(began);
         self.in_flight -= 1;
-        let earned = timing.sent + busy.min(MOST_CHARGED).div_f64(allowance.share);
+        let earned = timing.sent + spacing(busy, allowance);
         self.next_start = if self.in_flight == 0 { earned } else { self.next_start.max(earned) };
         busy
     }
@@ -67,8 +74,6 @@ impl Pacer {
     }
 }
 
-/// For a slice whose reply the next does not wait for.
-fn spacing(expected: Duration, allowance: &Allowance) -> Duration {
-    let gap = allowance.transit.min(expected.mul_f64(GAP));
-    (expected + gap).min(MOST_CHARGED).div_f64(allowance.share)
+fn spacing(busy: Duration, allowance: &Allowance) -> Duration {
+    busy.min(MOST_CHARGED).div_f64(allowance.share)
 }

@@ -5,22 +5,24 @@
 
 use std::time::{Duration, Instant};
 
-use super::target::ALLOWED_LATE_RATE;
-
 /// How long the allocator takes to give pages back, and a little more.
 pub(super) const DECAY: Duration = Duration::from_secs(12);
 /// It wakes ten times a second, gives back at most 2% of its backlog, and takes under 1 ms a
 /// megabyte. So 50 MB cannot make a request wait for a millisecond.
 const HARMLESS_BYTES_PER_SECOND_OF_ROOM: f64 = 5e10;
-/// The rate of late requests has by then forgotten most of what came before.
-const SETTLING: Duration = Duration::from_secs(2);
+/// Its stalls then meet one window in five, of which over half must have shown. One long stall, which
+/// may be anyone's, meets few.
+const SUSPECT_LATE_WINDOWS: f64 = 0.12;
+/// The last of a backlog is gone by then, and the part of late windows has forgotten it.
+const SETTLING: Duration = Duration::from_secs(4);
 /// A server may have been moved by then, and the proof costs one hold.
 const PROOF_LASTS: Duration = Duration::from_secs(3600);
 
+/// `usual` and `worst` are parts of the windows that were late.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum State {
-    Unproved { usual_late_rate: f64 },
-    Suspected { worst_late_rate: f64, since: Instant, backlog_seen: Instant },
+    Unproved { usual: f64 },
+    Suspected { worst: f64, since: Instant, backlog_seen: Instant },
     Proved { at: Instant },
 }
 
@@ -33,36 +35,38 @@ pub(super) struct PageEvidence {
 
 impl Default for PageEvidence {
     fn default() -> Self {
-        Self { state: State::Unproved { usual_late_rate: 0.0 }, least_overhead: u64::MAX }
+        Self { state: State::Unproved { usual: 0.0 }, least_overhead: u64::MAX }
     }
 }
 
 impl PageEvidence {
     /// `overhead` is what the allocator holds beyond its pages in use.
-    pub(super) fn observe(&mut self, overhead: u64, late_rate: f64, room: Duration, now: Instant) {
+    pub(super) fn observe(
+        &mut self,
+        overhead: u64,
+        late_windows: f64,
+        room: Duration,
+        now: Instant,
+    ) {
         self.least_overhead = self.least_overhead.min(overhead);
         let harmless = room.as_secs_f64() * HARMLESS_BYTES_PER_SECOND_OF_ROOM;
         let has_backlog = (overhead - self.least_overhead) as f64 > harmless;
         self.state = match self.state {
-            State::Unproved { .. } if !has_backlog => {
-                State::Unproved { usual_late_rate: late_rate }
+            State::Unproved { .. } if !has_backlog => State::Unproved { usual: late_windows },
+            State::Unproved { usual } if late_windows > usual + SUSPECT_LATE_WINDOWS => {
+                State::Suspected { worst: late_windows, since: now, backlog_seen: now }
             }
-            State::Unproved { usual_late_rate }
-                if late_rate > ALLOWED_LATE_RATE + 2.0 * usual_late_rate =>
-            {
-                State::Suspected { worst_late_rate: late_rate, since: now, backlog_seen: now }
+            State::Suspected { worst, since, .. } if has_backlog && now - since < DECAY => {
+                let worst = worst.max(late_windows);
+                State::Suspected { worst, since, backlog_seen: now }
             }
-            State::Suspected { worst_late_rate, since, .. } if has_backlog && now - since < DECAY => {
-                let worst_late_rate = worst_late_rate.max(late_rate);
-                State::Suspected { worst_late_rate, since, backlog_seen: now }
-            }
-            State::Suspected { backlog_seen, .. } if now - backlog_seen < SETTLING => self.state,
-            State::Suspected { worst_late_rate, .. } if late_rate < worst_late_rate / 2.0 => {
+            State::Suspected { worst, .. } if late_windows < worst / 2.0 => {
                 State::Proved { at: now }
             }
-            State::Suspected { .. } => State::Unproved { usual_late_rate: late_rate },
+            State::Suspected { backlog_seen, .. } if now - backlog_seen < SETTLING => self.state,
+            State::Suspected { .. } => State::Unproved { usual: late_windows },
             State::Proved { at } if now - at >= PROOF_LASTS => {
-                State::Unproved { usual_late_rate: late_rate }
+                State::Unproved { usual: late_windows }
             }
             state => state,
         };

@@ -76,13 +76,18 @@ impl PagePurge {
 
     /// Whether a delete must wait for a look.
     pub(super) fn needs_a_look(&self, now: Instant) -> bool {
-        self.looked.is_none_or(|looked| now - looked >= FRESH_FOR)
+        let is_purging = matches!(self.stretch.state, State::Purging(_));
+        self.looked.is_none() || (is_purging && self.is_stale(now))
     }
 
     /// Whether pages that were emptied may still be making clients late, and a look is due.
     pub(super) fn wants_a_look(&self, now: Instant) -> bool {
         let is_recent = self.deleted.is_some_and(|deleted| now - deleted < DECAY);
-        (is_recent || self.evidence.is_suspected()) && self.needs_a_look(now)
+        (is_recent || self.holds_deletes()) && self.is_stale(now)
+    }
+
+    fn is_stale(&self, now: Instant) -> bool {
+        self.looked.is_none_or(|looked| now - looked >= FRESH_FOR)
     }
 
     pub(super) fn observe(&mut self, memory: Option<MemoryFigures>, pace: &Pace, now: Instant) {
@@ -99,7 +104,7 @@ impl PagePurge {
         self.note_pages(memory.active, now);
         let was_suspected = self.evidence.is_suspected();
         let overhead = memory.resident.saturating_sub(memory.active);
-        self.evidence.observe(overhead, pace.late_rate, pace.room, now);
+        self.evidence.observe(overhead, pace.late_windows, pace.room, now);
         if was_suspected && self.evidence.is_proved() && self.stretch.state == State::Watching {
             self.stretch.state = State::Waiting { until: now + DECAY };
         }

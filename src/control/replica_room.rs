@@ -23,7 +23,7 @@ impl ReplicaRoom {
 
     pub(super) fn observe(&mut self, buffer_bytes: u64, awaited: Vec<ReplicaLag>, now: Instant) {
         // The other half is for the application's own writes.
-        let most_lag = buffer_bytes / 2;
+        let most_lag = buffer_bytes.div_ceil(2);
         *self = Self { looked: Some(now), bytes: most_lag, hold: None };
         for replica in awaited {
             match replica.bytes {

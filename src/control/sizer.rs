@@ -14,7 +14,7 @@ const KEPT_BOUNDS: usize = 32;
 /// Fits in a slice of 1 ms for all but giant keys, and six doublings lead from it to a full batch.
 pub(super) const FIRST_SIZE: usize = 10;
 /// A slice that is less overlong than this says more about chance than about its keys.
-const OVERLONG: f64 = 1.5;
+pub(super) const OVERLONG: f64 = 1.5;
 
 /// Sizes one kind of command: COUNT for SCAN, or keys per UNLINK.
 ///
@@ -49,7 +49,13 @@ impl Sizer {
             return ((slice / bound) as usize).clamp(1, self.largest);
         }
         let (keys, seconds) = self.recent[0];
-        let latest = if seconds > slice * OVERLONG { seconds / keys } else { 0.0 };
+        // An overlong slice is believed for as long as the shorter ones after it bear it out.
+        let is_dear =
+            |(keys, seconds): &&(f64, f64)| *seconds > OVERLONG * keys * self.seconds_per_key;
+        let is_overlong = |(_, seconds): &(f64, f64)| *seconds > OVERLONG * slice;
+        let has_risen =
+            is_overlong(&self.recent[0]) || self.recent.iter().take_while(is_dear).any(is_overlong);
+        let latest = if has_risen { seconds / keys } else { 0.0 };
         ((slice / self.seconds_per_key.max(latest)) as usize).clamp(1, self.proven)
     }
 
@@ -112,7 +118,7 @@ mod tests {
     fn heeds_a_rise_in_cost_at_once() {
         let mut sizer = Sizer::up_to(10_000);
         sizes(&mut sizer, 1, 20);
-        assert!((49..=50).contains(&sizes(&mut sizer, 10, 2)[1]));
+        assert!(sizes(&mut sizer, 10, 12)[1..].iter().all(|size| (49..=50).contains(size)));
     }
 
     #[test]

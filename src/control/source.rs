@@ -7,14 +7,15 @@ use super::Latencies;
 use super::account::{Account, Entry};
 use super::baseline::Baseline;
 use super::gains::Gains;
-use super::target::{AUTO_MARGIN, Target};
+use super::sizer::OVERLONG;
+use super::target::{ALLOWED_LATE_RATE, AUTO_MARGIN, Target};
 
 /// Where between baseline and target p99 is steered. A window's p99 scatters round that by about a
 /// quarter, and the rest covers the hop from the client, which is not measured.
 const AIM: f64 = 0.62;
-/// A client that comes just after a slice has begun can wait for it and for the next, so two must
-/// fit in the room under the target, with a tenth to spare for the clients' own commands.
-const LONGEST_SLICE: f64 = 0.45;
+/// A client waits for one slice. One that takes half as long again as planned is not yet taken for
+/// a rise in cost, and must still fit in the room under the target, with a tenth to spare.
+const LONGEST_SLICE: f64 = 0.9 / OVERLONG;
 const RESOLUTION: Duration = Duration::from_micros(1);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,6 +35,8 @@ struct Recent {
     late: f64,
     /// Late by less than the room under the target, so that shorter slices would have saved many.
     barely_late: f64,
+    /// The length of the windows that were over the target.
+    late_seconds: f64,
 }
 
 /// What all sources share in one window.
@@ -86,12 +89,15 @@ impl Watch {
         let requests = samples.count() as f64;
         let late = samples.count_over(self.target) as f64;
         let far_too_late = samples.count_over(self.target + self.room) as f64;
+        let is_over = late > requests * ALLOWED_LATE_RATE;
         let kept = (-length.as_secs_f64() / gains.memory_seconds).exp();
         self.recent = Recent {
             seconds: self.recent.seconds * kept + length.as_secs_f64(),
             requests: self.recent.requests * kept + requests,
             late: self.recent.late * kept + late,
             barely_late: self.recent.barely_late * kept + late - far_too_late,
+            late_seconds: self.recent.late_seconds * kept
+                + if is_over { length.as_secs_f64() } else { 0.0 },
         };
         if requests > 0.0 {
             self.heard = now;
@@ -142,8 +148,15 @@ impl Watch {
         self.recent.late / self.recent.requests.max(1.0)
     }
 
-    pub(super) fn barely_late_rate(&self) -> f64 {
-        self.recent.barely_late / self.recent.requests.max(1.0)
+    /// The late rate, as far as shorter slices could lower it. About as many requests again are late
+    /// by more, in the same stalls.
+    pub(super) fn avoidable_late_rate(&self) -> f64 {
+        self.late_rate().min(2.0 * self.recent.barely_late / self.recent.requests.max(1.0))
+    }
+
+    /// The part of the latest windows that were over the target, by however much.
+    pub(super) fn late_windows(&self, gains: &Gains) -> f64 {
+        self.recent.late_seconds / gains.memory_seconds
     }
 
     pub(super) fn foreign_late_rate(&self) -> f64 {
@@ -162,7 +175,8 @@ impl Watch {
         let floor = self.baseline.usual(0.95).min((typical + self.target) / 2);
         let aim = floor + (self.target - floor).mul_f64(AIM);
         // By what a slice can change, which leaves out the network.
-        let spare = 1.0 - p99.saturating_sub(typical).div_duration_f64((aim - typical).max(RESOLUTION));
+        let spare =
+            1.0 - p99.saturating_sub(typical).div_duration_f64((aim - typical).max(RESOLUTION));
         Some(1.0 + (spare * gains.steering).clamp(-gains.tail_cut, gains.growth))
     }
 }

@@ -86,10 +86,11 @@ impl Throttle {
         is_halted: &dyn Fn() -> bool,
     ) -> Result<(), Stop<'_>> {
         let mut state = self.state.lock();
-        while let Some(wait) = state.budget.obstacle(request, Instant::now()) {
-            self.sit_out(wait, &mut state, is_halted)?;
+        while !is_halted() {
+            let Some(wait) = state.budget.obstacle(request, Instant::now()) else { return Ok(()) };
+            self.sit_out(wait, &mut state)?;
         }
-        Ok(())
+        Err(Stop::Halted)
     }
 
     pub fn await_turn(
@@ -112,7 +113,7 @@ impl Throttle {
                         ticket: Some(ticket),
                     });
                 }
-                Err(obstacle) => self.sit_out(obstacle, &mut state, is_halted)?,
+                Err(obstacle) => self.sit_out(obstacle, &mut state)?,
             }
         }
     }
@@ -147,17 +148,12 @@ impl Throttle {
         None
     }
 
-    fn sit_out(
-        &self,
-        obstacle: Wait,
-        state: &mut MutexGuard<State>,
-        is_halted: &dyn Fn() -> bool,
-    ) -> Result<(), Stop<'_>> {
+    fn sit_out(&self, obstacle: Wait, state: &mut MutexGuard<State>) -> Result<(), Stop<'_>> {
         if let Wait::Ask(question) = obstacle {
             return Err(Stop::Ask(Asking { question, throttle: self, finding: None }));
         }
         self.news.wait_until(state, wake_time(&obstacle));
-        if is_halted() { Err(Stop::Halted) } else { Ok(()) }
+        Ok(())
     }
 
     /// Tells the waiting lanes of a change in the budget.

@@ -10,7 +10,7 @@ use super::sizer::FIRST_SIZE;
 
 /// The quickest of this many is within a few percent of the spread from the quickest possible.
 const KEPT: usize = 32;
-const FEWEST_WRITES: usize = 8;
+const FEWEST_WRITES: usize = KEPT / 2;
 /// One or two could be packets that were sent again.
 const FEWEST_WITNESSES: usize = 3;
 

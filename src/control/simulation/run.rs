@@ -35,6 +35,7 @@ pub(super) struct Second {
     pub keys: usize,
     pub page_purges: usize,
     pub lookups: usize,
+    pub stalls: usize,
     /// These are as of its last window.
     pub hold: Option<Hold>,
     pub limit: Option<Limit>,
@@ -181,6 +182,7 @@ impl Run<'_> {
                 self.peers.record(latency);
             }
             Event::Stall if self.repeat(world.stalls_per_second, Event::Stall) => {
+                self.second().stalls += 1;
                 self.server.serve(world.stall_micros, now);
             }
             Event::Request | Event::PeerRequest | Event::Stall => {}

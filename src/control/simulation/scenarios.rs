@@ -109,7 +109,7 @@ fn clients_that_are_slow_by_themselves_hold_the_job(trial: Trial) -> Result<()> 
     let run = trial.run(job("1ms"), &[CALM, surge, surge, CALM, CALM]);
     ensure!(run[2].keys == 0 && matches!(run[2].hold, Some(Hold::ClientsSlow { .. })));
     each_second_holds(&run[4..], MILLISECOND)?;
-    trial.uses(&run[4..], CALM.key_micros, 0.7)
+    trial.uses(&run[4..], CALM.key_micros, 0.6)
 }
 
 fn a_tenfold_step_in_cost_is_followed(trial: Trial) -> Result<()> {
@@ -132,21 +132,27 @@ fn stalls_that_are_not_ours_do_not_starve_the_job(trial: Trial) -> Result<()> {
     for (stalls_per_second, stall_micros) in [(1.0, 4000.0), (0.5, 30_000.0), (8.0, 1200.0)] {
         let noisy = [World { stalls_per_second, stall_micros, ..CALM }; 6];
         let run = trial.run(job("1ms"), &noisy);
-        let unavoidable = stalls_per_second * (stall_micros - 900.0) / 1e6;
+        let stalls: usize = run.iter().map(|second| second.stalls).sum();
+        let unavoidable = stalls as f64 * (stall_micros - 900.0) / 6e6;
         let late_rate = late_rate(&run, MILLISECOND);
-        ensure!(late_rate <= 0.005 + 2.5 * unavoidable, "{late_rate} with {stall_micros}");
+        ensure!(late_rate <= 0.005 + 1.5 * unavoidable, "{late_rate} with {stall_micros}");
         trial.uses(&run, CALM.key_micros, 0.4)?;
     }
     Ok(())
 }
 
-/// The server's own stalls already make nearly 1% of the requests late.
+/// The server's own stalls already make over 0.5% of the requests late.
 fn an_automatic_target_is_a_p99(trial: Trial) -> Result<()> {
-    let noisy = World { stalls_per_second: 5.0, stall_micros: 2000.0, ..LUMPY };
-    let run = trial.run(job("auto"), &[noisy; 10]);
+    let noisy = World {
+        stalls_per_second: 5.0,
+        stall_micros: 2000.0,
+        requests_per_second: 2000.0,
+        ..LUMPY
+    };
+    let run = trial.run(job("auto"), &[noisy; 40]).split_off(5);
     let late = run.iter().map(|it| it.clients.count_over(it.target)).sum::<u64>() as f64;
     let late_rate = late / run.iter().map(|it| it.clients.count()).sum::<u64>() as f64;
-    ensure!(late_rate <= 0.0115, "{late_rate:.4} of the requests are late");
+    ensure!(late_rate <= 0.0105, "{late_rate:.4} of the requests are late");
     trial.uses(&run, CALM.key_micros, 0.015)
 }
 
@@ -199,9 +205,9 @@ fn a_commit_is_no_cost_per_key(trial: Trial) -> Result<()> {
 /// Its replies are as slow as a commit's, but clients wait for it.
 fn a_costly_key_is_no_commit(trial: Trial) -> Result<()> {
     let costly = World { key_micros: 3000.0, ..CALM };
-    let run = trial.run(job("4ms"), &[costly; 3]);
-    each_second_holds(&run[1..], 4 * MILLISECOND)?;
-    trial.uses(&run[1..], costly.key_micros, 0.25)
+    let run = trial.run(job("6ms"), &[costly; 3]);
+    each_second_holds(&run[1..], 6 * MILLISECOND)?;
+    trial.uses(&run[1..], costly.key_micros, 0.7)
 }
 
 fn freeing_on_a_spare_core_costs_nothing(trial: Trial) -> Result<()> {
@@ -248,10 +254,10 @@ fn pages_are_purged_on_a_server_with_one_core(trial: Trial) -> Result<()> {
 
 fn pages_are_purged_once_lateness_has_come_and_gone_with_them(trial: Trial) -> Result<()> {
     let shared = World { shares_core: true, requests_per_second: 2000.0, ..LARGE_VALUES };
-    let run = trial.run(job("1ms"), &[shared; 17]);
-    ensure!(page_purges(&run[..3]) == 0 && run[4].hold == Some(Hold::Reclaiming));
-    each_second_holds(&run[12..], MILLISECOND)?;
-    trial.uses(&run[15..], 55.0, 0.7)
+    let run = trial.run(job("1ms"), &[shared; 19]);
+    ensure!(page_purges(&run[..3]) == 0 && run[6].hold == Some(Hold::Reclaiming));
+    each_second_holds(&run[14..], MILLISECOND)?;
+    trial.uses(&run[17..], 55.0, 0.7)
 }
 
 fn a_shrinking_table_is_helped(trial: Trial) -> Result<()> {
