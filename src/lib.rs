@@ -5,12 +5,13 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`units`] | Quantities as text |
+//! | `stamps` | When received bytes reached this machine |
 //! | [`disk`] | Private and atomic files, and the disk as a job sees it |
 //! | [`keys`] | Names, globs, selections and key lists |
 //! | [`resp`] | Framing, and pairing of requests with replies |
 //! | [`sample`] | Prefix groups, estimates and findings |
-//! | [`control`] | Latency windows, the control law, pacing |
-//! | [`upstream`] | Connections, topology, and a controller for each server |
+//! | [`control`] | The budget that decides every wait of a job |
+//! | [`upstream`] | Connections, topology, and a probe for each server |
 //! | [`usage`] | Which selected keys clients still use |
 //! | [`backup`] | The backup file |
 //! | [`proxy`] | Listeners and the relay |
@@ -38,6 +39,7 @@ pub mod proxy;
 pub mod resp;
 pub mod sample;
 pub mod sidecar;
+mod stamps;
 #[cfg(test)]
 mod testing;
 pub mod units;

@@ -24,7 +24,8 @@ use super::clients::{Client, Clients, Seat};
 use super::door::Way;
 use super::relay::{Ending, Relay, Snapshot, Surroundings};
 use super::session::Session;
-use super::socket::{Stream, attach, endpoint_of, tune};
+use super::socket::{Stream, attach, attach_client, endpoint_of, tune};
+use super::stamped::StampedStream;
 use super::workers::Workers;
 use crate::control::Sensor;
 use crate::keys::printable;
@@ -88,7 +89,10 @@ pub(super) async fn adopt(
     shared: Arc<Shared>,
 ) {
     let Passport { peer, server, seen_as, reached_at, age, snapshot } = passport;
-    let [Ok(to_client), Ok(to_server)] = sockets.map(|socket| attach(socket.into())) else {
+    let [to_client, to_server] = sockets;
+    let (Ok(to_client), Ok(to_server)) =
+        (attach_client(to_client.into()), attach(to_server.into()))
+    else {
         return tracing::warn!("the connection of {peer} could not be taken over");
     };
     let since = Instant::now().checked_sub(age).unwrap_or_else(Instant::now);
@@ -186,6 +190,7 @@ async fn greet(socket: Socket, peer: &Endpoint, shared: &Shared) -> io::Result<S
     }
     let stream = TcpStream::from_std(socket.into())?;
     tune(&stream)?;
+    let stream = StampedStream::new(stream)?;
     Ok(match &shared.acceptor {
         Some(acceptor) => {
             Box::new(acceptor.accept(stream).await.inspect_err(|it| explain_refusal(peer, it))?)

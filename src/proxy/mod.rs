@@ -19,6 +19,7 @@ mod session;
 #[cfg(test)]
 mod session_tests;
 mod socket;
+mod stamped;
 mod workers;
 
 pub use clients::{ClientInfo, Detached};

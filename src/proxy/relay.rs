@@ -67,6 +67,7 @@ pub(super) struct Relay<'a> {
     session: Session,
     to_server: Pipe,
     to_client: Pipe,
+    last_read: Instant,
     /// Of the watchlist, when `observer` was made.
     generation: u64,
     observer: Option<Box<Observer>>,
@@ -114,6 +115,7 @@ impl<'a> Relay<'a> {
             session: snapshot.session,
             to_server: snapshot.to_server.into(),
             to_client: snapshot.to_client.into(),
+            last_read: Instant::now(),
             generation: 0,
             observer: None,
             commands_version: 0,
@@ -161,6 +163,10 @@ impl<'a> Relay<'a> {
 
     fn forward_requests(&mut self, bytes: &[u8], context: &mut Context) {
         let now = Instant::now();
+        // Bytes that came before the last read, or before the server was reached, have waited for
+        // something other than a CPU.
+        let came = self.client.stamp().and_then(|stamp| stamp.instant(self.last_read, now));
+        self.last_read = now;
         if self.to_server.send(bytes, self.server, context).is_err() {
             self.session.server_refused();
         }
@@ -170,7 +176,7 @@ impl<'a> Relay<'a> {
             self.commands_version = version;
             self.session.learn(self.around.commands.blocking());
         }
-        self.session.forwarded(bytes, now, self.observer.as_deref_mut());
+        self.session.forwarded(bytes, came.unwrap_or(now), self.observer.as_deref_mut());
         if let Some(observer) = &mut self.observer {
             observer.flush();
             if self.session.pairing().is_unframed() {

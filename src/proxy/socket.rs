@@ -12,6 +12,8 @@ use parking_lot::Mutex;
 use socket2::{SockAddr, SockRef, Socket, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use super::stamped::StampedStream;
+use crate::stamps::Stamp;
 use crate::upstream::Endpoint;
 
 /// The server's own default for noticing a dead peer.
@@ -22,6 +24,21 @@ pub(super) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {
     /// The socket, for another process. A TLS session's keys cannot go with it.
     fn detach(self: Box<Self>) -> io::Result<OwnedFd> {
         Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// When the bytes that were last read came, where that is kept.
+    fn stamp(&self) -> Option<Stamp> {
+        None
+    }
+}
+
+impl Duplex for StampedStream {
+    fn detach(self: Box<Self>) -> io::Result<OwnedFd> {
+        Ok(self.stream.into_std()?.into())
+    }
+
+    fn stamp(&self) -> Option<Stamp> {
+        self.stamp
     }
 }
 
@@ -39,7 +56,11 @@ impl Duplex for tokio::net::UnixStream {
 
 impl Duplex for tokio_rustls::client::TlsStream<tokio::net::TcpStream> {}
 
-impl Duplex for tokio_rustls::server::TlsStream<tokio::net::TcpStream> {}
+impl Duplex for tokio_rustls::server::TlsStream<StampedStream> {
+    fn stamp(&self) -> Option<Stamp> {
+        self.get_ref().0.stamp
+    }
+}
 
 /// Gives a connected socket to this thread's runtime.
 pub(super) fn attach(socket: Socket) -> io::Result<Stream> {
@@ -48,6 +69,14 @@ pub(super) fn attach(socket: Socket) -> io::Result<Stream> {
     } else {
         Box::new(tokio::net::TcpStream::from_std(socket.into())?)
     })
+}
+
+/// As `attach`, for a client's socket.
+pub(super) fn attach_client(socket: Socket) -> io::Result<Stream> {
+    if socket.local_addr()?.is_unix() {
+        return attach(socket);
+    }
+    Ok(Box::new(StampedStream::new(tokio::net::TcpStream::from_std(socket.into())?)?))
 }
 
 pub(super) type Stream = Box<dyn Duplex>;

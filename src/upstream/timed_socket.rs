@@ -1,37 +1,27 @@
-//! A socket that knows when its replies reached this machine.
-//!
-//! On a busy core, a thread runs long after its reply has come. The kernel's own timestamp keeps
-//! that wait from being taken for the server's. A Unix socket has none, and gives the time of the read.
+//! A socket that times its replies by when they reached this machine, so that a thread's wait for a
+//! CPU is not taken for the server's latency.
 
-use std::io::{self, IoSliceMut, Read, Write};
-use std::os::fd::AsRawFd;
+use std::io::{self, Read, Write};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Instant;
 
-use nix::errno::Errno;
-use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg, setsockopt, sockopt};
-use nix::sys::time::{TimeVal, TimeValLike};
 use parking_lot::Mutex;
 use socket2::Socket;
 
 use crate::control::Timing;
+use crate::stamps;
 
 #[derive(Debug, Clone)]
 pub(super) struct TimedSocket {
     pub socket: Arc<Socket>,
     /// From the first write since `reset` to the latest read.
     timing: Arc<Mutex<Option<Timing>>>,
-    control_buffer: Vec<u8>,
 }
 
 impl TimedSocket {
     pub(super) fn new(socket: Socket) -> io::Result<Self> {
-        setsockopt(&socket, sockopt::ReceiveTimestamp, &true)?;
-        Ok(Self {
-            socket: Arc::new(socket),
-            timing: Arc::default(),
-            control_buffer: nix::cmsg_space!(TimeVal),
-        })
+        stamps::enable(&socket)?;
+        Ok(Self { socket: Arc::new(socket), timing: Arc::default() })
     }
 
     pub(super) fn reset(&self) {
@@ -41,40 +31,21 @@ impl TimedSocket {
     pub(super) fn timing(&self) -> Option<Timing> {
         *self.timing.lock()
     }
-
-    /// Gives how many bytes were read, and when the last of them came.
-    fn receive(&mut self, buffer: &mut [u8]) -> nix::Result<(usize, Option<SystemTime>)> {
-        let mut buffers = [IoSliceMut::new(buffer)];
-        let control = Some(&mut self.control_buffer[..]);
-        let message =
-            recvmsg::<()>(self.socket.as_raw_fd(), &mut buffers, control, MsgFlags::empty())?;
-        let stamp = message.cmsgs()?.find_map(|control| match control {
-            ControlMessageOwned::ScmTimestamp(stamp) => {
-                u64::try_from(stamp.num_microseconds()).ok()
-            }
-            _ => None,
-        });
-        Ok((
-            message.bytes,
-            stamp.map(|stamp| SystemTime::UNIX_EPOCH + Duration::from_micros(stamp)),
-        ))
-    }
 }
 
 impl Read for TimedSocket {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let (length, stamp) = loop {
             // A read with a timeout is not restarted after a signal.
-            match self.receive(buffer) {
-                Err(Errno::EINTR) => {}
+            match stamps::read(&*self.socket, buffer) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 outcome => break outcome?,
             }
         };
-        let waited = stamp.and_then(|stamp| stamp.elapsed().ok()).unwrap_or_default();
         let now = Instant::now();
         if let Some(timing) = &mut *self.timing.lock() {
-            // The stamp is by the wall clock, which may have been set meanwhile.
-            timing.answered = if waited <= now - timing.sent { now - waited } else { now };
+            timing.answered =
+                stamp.and_then(|stamp| stamp.instant(timing.sent, now)).unwrap_or(now);
         }
         Ok(length)
     }
@@ -95,6 +66,7 @@ impl Write for TimedSocket {
 #[cfg(all(test, target_os = "linux"))]
 mod tests {
     use std::net::{TcpListener, TcpStream};
+    use std::time::Duration;
 
     use super::*;
 

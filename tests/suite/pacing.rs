@@ -7,10 +7,11 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rustix::process::Signal;
 use slacktide::demo::Server;
 
 use crate::stand_ins::{answering, delayed, delayed_after};
-use crate::support::{Ask, Home, Raw, eventually, server};
+use crate::support::{Ask, Home, Raw, Stack, eventually, server};
 
 const TARGET: &str = "--target 100ms";
 const LATE: Duration = Duration::from_millis(120);
@@ -185,4 +186,19 @@ fn a_job_finishes_after_each_hold_that_the_servers_figures_bring() {
         purge.finish().exits(0);
         assert_eq!(server.size(), 0, "{reason}");
     }
+}
+
+#[test]
+fn a_requests_wait_for_the_relay_counts_in_its_latency() {
+    let stack = Stack::new();
+    let mut client = Raw::to(&stack.proxy());
+    client.send("PING\n").until("\r\n");
+    eventually("a request that has waited", || {
+        stack.sidecar.process.signal(Signal::STOP).unwrap();
+        client.send("PING\n");
+        sleep(LATE);
+        stack.sidecar.process.signal(Signal::CONT).unwrap();
+        client.until("\r\n");
+        stack.job("status")["servers"][0]["client_p99_ms"].as_f64() > Some(100.0)
+    });
 }
