@@ -203,3 +203,138 @@ impl PagePurge {
         matches!(self.stretch.state, State::Purging(_))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::control::controller::Controller;
+    use crate::control::gains::Gains;
+
+    const MB: u64 = 1 << 20;
+
+    /// One with a single core.
+    struct Server {
+        pages: PagePurge,
+        pace: Pace,
+        heap: Heap,
+        lazy_pending: u64,
+        now: Instant,
+        audits: usize,
+    }
+
+    impl Server {
+        fn with_backlog(backlog: u64) -> Self {
+            let (active, metadata, now) = (50_000 * MB, 1500 * MB, Instant::now());
+            let resident = active + metadata + backlog;
+            Self {
+                pages: PagePurge::default(),
+                pace: Controller::new("1ms".parse().unwrap(), Gains::default(), now).pace(),
+                heap: Heap { active, resident, metadata, has_one_core: true },
+                lazy_pending: 0,
+                now,
+                audits: 0,
+            }
+        }
+
+        /// A job that empties `bytes` between two looks. Gives `p` if it purged, `w` if it waited,
+        /// and `-` for neither.
+        fn step(&mut self, bytes: u64) -> char {
+            self.now += LOOK_EVERY;
+            let Heap { active, resident, .. } = self.heap;
+            let memory =
+                MemoryFigures { lazy_pending: self.lazy_pending, lazy_freed: 0, active, resident };
+            self.pages.observe(Some(memory), &self.pace, self.now);
+            if self.pages.wants_audit() {
+                self.audits += 1;
+                self.pages.audit(Some(self.heap), self.now);
+            }
+            if self.pages.holds_deletes() {
+                return 'w';
+            }
+            let is_purging = self.pages.start_delete(self.now);
+            assert!(!is_purging || self.heap.backlog() <= 8 * MB, "a long stall");
+            self.heap.active -= bytes;
+            if !is_purging {
+                return '-';
+            }
+            self.decay();
+            'p'
+        }
+
+        fn run(&mut self, looks: usize, bytes: u64) -> String {
+            (0..looks).map(|_| self.step(bytes)).collect()
+        }
+
+        fn decay(&mut self) {
+            self.heap.resident -= self.heap.backlog();
+        }
+    }
+
+    #[test]
+    fn purges_from_the_first_batch_for_as_long_as_memory_falls() {
+        let mut server = Server::with_backlog(MB);
+        assert_eq!(server.run(30, 50 * MB), "p".repeat(30));
+        assert_eq!(server.run(8, 0), "ppppp---");
+        assert_eq!(server.audits, 1);
+    }
+
+    #[test]
+    fn a_server_with_more_cores_is_audited_once() {
+        let mut server = Server::with_backlog(0);
+        server.heap.has_one_core = false;
+        assert_eq!((server.run(300, 10 * MB), server.audits), ("-".repeat(300), 1));
+    }
+
+    #[test]
+    fn begins_when_pages_of_small_keys_begin_to_empty() {
+        let mut server = Server::with_backlog(0);
+        server.run(300, 0);
+        assert_eq!(server.run(4, MB), "-ppp");
+        assert_eq!(server.run(50, 100 * MB), "p".repeat(50));
+    }
+
+    #[test]
+    fn an_applications_ups_and_downs_are_left_alone() {
+        let (mut server, mut random) = (Server::with_backlog(0), fastrand::Rng::with_seed(1));
+        let (top, mut purges) = (server.heap.active, 0);
+        for _ in 0..3000 {
+            server.heap.active = top - random.u64(..5 * MB);
+            server.heap.resident = top + server.heap.metadata;
+            purges += usize::from(server.step(0) == 'p');
+        }
+        assert!(purges < 60, "{purges}");
+    }
+
+    #[test]
+    fn a_backlog_is_waited_out_and_never_purged() {
+        let mut server = Server::with_backlog(0);
+        server.run(20, 10 * MB);
+        server.heap.resident += 500 * MB;
+        assert_eq!(server.run(5, 10 * MB), "wwwww");
+        server.decay();
+        assert_eq!(server.run(8, 10 * MB), "wwwwwppp");
+    }
+
+    #[test]
+    fn a_backlog_that_stays_holds_a_job_only_once() {
+        let mut server = Server::with_backlog(500 * MB);
+        let run = server.run(600, MB);
+        assert_eq!(run, ["-".repeat(10), "w".repeat(120), "-".repeat(470)].concat());
+        assert!(server.audits < 20, "{}", server.audits);
+    }
+
+    #[test]
+    fn what_takes_long_to_free_in_the_background_is_left_to_the_allocator() {
+        let mut server = Server::with_backlog(0);
+        server.run(1, MB);
+        server.lazy_pending = 5;
+        assert_eq!(server.run(50, MB), "p".to_owned() + &"-".repeat(49));
+    }
+
+    #[test]
+    fn a_batch_that_was_held_after_its_look_needs_another_before_it_purges() {
+        let mut server = Server::with_backlog(0);
+        assert_eq!(server.run(1, MB), "p");
+        assert!(server.pages.needs_a_look(server.now + 3 * LOOK_EVERY));
+    }
+}

@@ -55,7 +55,7 @@ enum Event {
     Freed,
     Tick,
     Retry,
-    Answered(Ticket, Request, Answer),
+    Answered(Box<Ticket>, Request, Answer),
     Found(Finding),
 }
 
@@ -205,7 +205,7 @@ impl Run<'_> {
                 self.send_slices();
             }
             Event::Answered(ticket, request, answer) => {
-                let cost = self.budget.finish(ticket, answer, now);
+                let cost = self.budget.finish(*ticket, answer, now);
                 self.sizer(request.work).learn(request.keys, cost);
                 self.busy_lanes -= 1;
                 self.send_slices();
@@ -324,7 +324,7 @@ impl Run<'_> {
         let memory = extras.asks_memory.then(|| self.server.memory());
         let answer = Answer { timing, memory, is_purge_refused: false };
         self.busy_lanes += 1;
-        self.wake_after(timing, Event::Answered(ticket, request, answer));
+        self.wake_after(timing, Event::Answered(ticket.into(), request, answer));
         self.start_freeing();
     }
 }
