@@ -40,6 +40,8 @@ pub(super) struct Account {
     /// How long a debt may take to repay.
     rest_seconds: f64,
     since_late: Duration,
+    /// The latest window brought more debt than such a rest repays.
+    was_forgiven: bool,
 }
 
 impl Account {
@@ -49,6 +51,7 @@ impl Account {
             late_windows: 0,
             rest_seconds: gains.shortest_rest_seconds,
             since_late: Duration::ZERO,
+            was_forgiven: false,
         }
     }
 
@@ -68,7 +71,9 @@ impl Account {
         }
         self.since_late = if entry.late > 0.0 { Duration::ZERO } else { self.since_late + length };
         let savings = self.credit.min(most_credit);
-        self.credit = (savings + entry.requests * earning - entry.late).max(-most_debt);
+        let credit = savings + entry.requests * earning - entry.late;
+        self.was_forgiven = credit < -most_debt;
+        self.credit = credit.max(-most_debt);
 
         let is_excused =
             entry.excuses_stalls && f64::from(self.late_windows) < gains.sustained_windows;
@@ -78,19 +83,21 @@ impl Account {
         if is_excused || has_lapsed {
             self.credit = self.credit.max(0.0);
         }
-        if self.credit >= most_credit / 2.0 {
-            self.rest_seconds = gains.shortest_rest_seconds;
+        if !self.is_in_debt() {
+            // Slowly, or keys that stall the server every few seconds would each be forgiven.
+            let kept = (-length.as_secs_f64() / gains.longest_rest_seconds).exp();
+            self.rest_seconds = (self.rest_seconds * kept).max(gains.shortest_rest_seconds);
         }
     }
 
-    /// A rest begins. `after_work` is whether a slice ran in the window that brought the debt.
-    pub(super) fn begin_rest(&mut self, after_work: bool, foreign_late_rate: f64, gains: &Gains) {
-        let is_ours = after_work && foreign_late_rate < ALLOWED_LATE_RATE;
-        self.rest_seconds = if is_ours {
-            (self.rest_seconds * 2.0).min(gains.longest_rest_seconds)
-        } else {
-            gains.shortest_rest_seconds
-        };
+    /// A rest begins. `is_ours` is whether the lateness has come with our work.
+    pub(super) fn begin_rest(&mut self, is_ours: bool, gains: &Gains) {
+        if !is_ours {
+            self.rest_seconds = gains.shortest_rest_seconds;
+        } else if self.was_forgiven {
+            self.rest_seconds =
+                (self.rest_seconds * gains.rest_growth).min(gains.longest_rest_seconds);
+        }
     }
 
     pub(super) fn forgive(&mut self, gains: &Gains) {

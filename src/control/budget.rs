@@ -23,6 +23,8 @@ pub const TICK: Duration = Duration::from_millis(20);
 /// A shorter wait is over before anyone could read of it, and a hold that no lane has met for this
 /// long is over.
 const NOTICEABLE: Duration = Duration::from_millis(100);
+/// A slice that took longer met a server that was paused, whose clients have not queued up.
+const LONGEST_AFTERMATH: Duration = Duration::from_secs(1);
 /// Mean gaps between probes: one in each window, or enough to meet a stall of a few milliseconds.
 const SPARSE_PROBES: Duration = TICK;
 const DENSE_PROBES: Duration = Duration::from_millis(2);
@@ -111,7 +113,9 @@ pub struct Budget {
     asking_time: Duration,
     /// The latest hold that only changes have met, and when.
     write_hold: Option<(Hold, Instant)>,
-    has_worked: bool,
+    window_began: Instant,
+    /// Until when clients may still feel the slices that have ended.
+    felt_until: Option<Instant>,
     tickets: u64,
     busy: Duration,
 }
@@ -142,7 +146,8 @@ impl Budget {
             asked: None,
             asking_time: Duration::ZERO,
             write_hold: None,
-            has_worked: false,
+            window_began: now,
+            felt_until: None,
             tickets: 0,
             busy: Duration::ZERO,
         }
@@ -227,11 +232,15 @@ impl Budget {
     pub fn tick(&mut self, clients: &[(Source, &Latencies)], now: Instant) -> Latencies {
         let probes = self.probes.take_window();
         let window = [clients, &[(Source::Probe, &probes)]].concat();
-        let activity =
-            Activity { has_worked: self.has_worked, excuses_stalls: self.rehash.is_helped() };
+        let activity = Activity {
+            has_worked: !self.is_idle()
+                || self.felt_until.is_some_and(|until| until > self.window_began),
+            excuses_stalls: self.rehash.is_helped(),
+            quickest_probe: self.probes.quickest(),
+        };
         let feedback = self.controller.observe(&window, activity, now);
         self.pace = self.controller.pace();
-        self.has_worked = !self.is_idle();
+        self.window_began = now;
         self.freeing.steer(feedback, &self.gains);
         if feedback == Feedback::Rest {
             // If the delay has become shorter, batches have grown into the difference.
@@ -402,7 +411,6 @@ impl Budget {
             extras.purges_pages =
                 self.pages.start_delete(now) && tells_memory && self.settings.may_purge_pages;
         }
-        self.has_worked = true;
         self.timeline.turn_to(Limit::RoundTrip, now);
         Ticket { extras, request, number: self.tickets, started: now, delay }
     }
@@ -436,6 +444,8 @@ impl Budget {
         if answer.is_purge_refused {
             self.pages.give_up();
         }
+        // A server that is half busy needs as long again for the requests that have queued up.
+        self.felt_until = self.felt_until.max(Some(now + busy.min(LONGEST_AFTERMATH)));
         self.busy += busy;
         self.timeline.note_work(busy);
         if self.is_idle() {

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use super::baseline::Baseline;
 use super::gains::Gains;
 use super::source::{Circumstances, Source, Watch};
 use super::target::{ALLOWED_LATE_RATE, AUTO_MARGIN};
@@ -30,12 +31,14 @@ enum Phase {
     Resting { since: Instant },
 }
 
-/// What jobs did during a window.
+/// What jobs and the probe did during a window.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Activity {
     pub has_worked: bool,
     /// Lone stalls are the server's own, and work is what ends them.
     pub excuses_stalls: bool,
+    /// Of the latest probes, one of which has surely met no slice.
+    pub quickest_probe: Option<Duration>,
 }
 
 /// What a window has shown of the work in it.
@@ -58,7 +61,8 @@ pub(super) struct Pace {
     /// That of the proxy's clients, or of the probe while there are none.
     pub target: Duration,
     pub baseline_p99: Option<Duration>,
-    /// The least that any source has under its target.
+    /// The longest stall that makes no request late. It stays in proportion to the target while
+    /// clients are slow by themselves.
     pub room: Duration,
     /// The parts of requests and of windows that were late lately, for the worst source.
     pub late_rate: f64,
@@ -79,6 +83,7 @@ pub(super) struct Controller {
     started: Instant,
     last_window: Instant,
     last_quiet: Instant,
+    quickest_probe: Option<Duration>,
 }
 
 impl Controller {
@@ -92,6 +97,7 @@ impl Controller {
             started: now,
             last_window: now,
             last_quiet: now,
+            quickest_probe: None,
         };
         controller.set_target(target);
         controller
@@ -114,14 +120,19 @@ impl Controller {
         activity: Activity,
         now: Instant,
     ) -> Feedback {
+        self.quickest_probe = activity.quickest_probe;
+        if self.phase == Phase::Working && self.has_round_trip_grown() {
+            self.measure_anew(now);
+        }
         self.update_sources(window, activity, now);
         if !activity.has_worked {
             self.last_quiet = now;
         }
         let gains = self.gains;
         let is_in_debt = self.judges().any(|(_, watch)| watch.account.is_in_debt());
+        let has_measured = !activity.has_worked && self.has_baseline();
         match self.phase {
-            Phase::Measuring { until } if now < until || !self.has_baseline() => {}
+            Phase::Measuring { until } if now < until || !has_measured => {}
             Phase::Resting { .. } if is_in_debt => {}
             _ if is_in_debt => return self.begin_rest(activity, now),
             Phase::Measuring { .. } | Phase::Resting { .. } => self.phase = Phase::Working,
@@ -143,15 +154,17 @@ impl Controller {
         let highest = |figure: &dyn Fn(&Watch) -> f64| {
             self.judges().map(|(_, watch)| figure(watch)).fold(0.0, f64::max)
         };
-        let room = self.judges().map(|(_, watch)| watch.room()).min().unwrap_or(AUTO_MARGIN);
-        let longest_slice = Watch::longest_slice(room).clamp(SHORTEST_SLICE, SLICE_CEILING);
+        let longest_slice = self.longest_slice();
         // A slice turns a lesser stall into a late request. So slices give way as those use up the
         // second half of what a p99 allows.
         let unspent = 2.0 * (1.0 - highest(&Watch::avoidable_late_rate) / ALLOWED_LATE_RATE);
         let slice = longest_slice.mul_f64(self.slice_fraction.min(unspent).max(0.0));
 
         let probe = &self.sources[&Source::Probe];
-        let transit = probe.baseline.transit(longest_slice / 2);
+        let most_jitter = longest_slice / 2;
+        let shortened =
+            self.quickest_probe.map_or(Duration::MAX, |quickest| quickest + most_jitter);
+        let transit = probe.baseline.transit(most_jitter).min(shortened);
         // What a slice waits behind clients looks like its own cost, and must not be most of it.
         let queue = probe.baseline.usual(0.5).saturating_sub(transit);
         let clients = self.judges().find(|(source, _)| *source == Source::Clients);
@@ -164,12 +177,37 @@ impl Controller {
             transit,
             target: shown.target,
             baseline_p99: quiet.into_iter().flatten().next(),
-            room,
+            room: self.room().max(shown.target / 2),
             late_rate: highest(&Watch::late_rate),
             late_windows: highest(&|watch| watch.late_windows(&self.gains)),
             has_dense_clients: self.has_dense_clients(),
             hold: self.hold(),
         }
+    }
+
+    fn room(&self) -> Duration {
+        self.judges().map(|(_, watch)| watch.room()).min().unwrap_or(AUTO_MARGIN)
+    }
+
+    fn longest_slice(&self) -> Duration {
+        Watch::longest_slice(self.room()).clamp(SHORTEST_SLICE, SLICE_CEILING)
+    }
+
+    /// The difference would be taken for the cost of keys. A long job leaves too little quiet for
+    /// the baseline to follow by itself.
+    fn has_round_trip_grown(&self) -> bool {
+        let (baseline, slice) = (&self.sources[&Source::Probe].baseline, self.longest_slice());
+        let grown_past = baseline.transit(slice / 2) + slice;
+        let has_grown = self.quickest_probe.is_some_and(|quickest| quickest > grown_past);
+        has_grown && baseline.latencies().count() > 0
+    }
+
+    fn measure_anew(&mut self, now: Instant) {
+        for watch in self.sources.values_mut() {
+            watch.baseline = Baseline::new(now);
+        }
+        self.phase = Phase::Measuring { until: now };
+        self.started = now;
     }
 
     fn update_sources(
@@ -255,8 +293,8 @@ impl Controller {
         for watch in self.sources.values_mut() {
             watch.while_resting.clear();
             if watch.account.is_in_debt() {
-                let foreign_late_rate = watch.foreign_late_rate();
-                watch.account.begin_rest(activity.has_worked, foreign_late_rate, &self.gains);
+                let is_ours = activity.has_worked && watch.is_late_by_our_work();
+                watch.account.begin_rest(is_ours, &self.gains);
             }
         }
         if !activity.has_worked {

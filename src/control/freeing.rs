@@ -18,6 +18,10 @@ const FIRST_WINDOW: f64 = 2.0;
 const ASK_EVERY: u32 = 4;
 /// Less than one object in ten of the largest batches counts as none.
 const NEGLIGIBLE_PER_KEY: f64 = 2.5e-5;
+/// Once may be another client's doing, and deletes that add nothing need not wait for that.
+const CONVINCING_GROWTHS: u32 = 2;
+/// At 64 allocations and more each, the server is a tenth of a second behind, whoever queued them.
+const MOST_PENDING: u64 = 10_000;
 /// A wait is overrun by at most a quarter.
 const LOOKS_PER_WAIT: u32 = 4;
 
@@ -28,6 +32,8 @@ pub(super) struct Freeing {
     /// `None` until a batch has shown it.
     objects_per_key: Option<f64>,
     pending: u64,
+    /// The batches with which the queue has grown, since none was last seen to add to it.
+    growths: u32,
     /// The objects ever queued, as of the last batch that asked.
     ever_queued: Option<u64>,
     keys_since_asked: usize,
@@ -58,6 +64,7 @@ impl Default for Freeing {
             window: FIRST_WINDOW,
             objects_per_key: None,
             pending: 0,
+            growths: 0,
             ever_queued: None,
             keys_since_asked: 0,
             batches_since_asked: 0,
@@ -86,10 +93,10 @@ impl Freeing {
             None => self.keys_in_flight == 0,
             Some(per_key) => {
                 let queued = self.pending as f64 + per_key * self.keys_in_flight as f64;
-                per_key == 0.0 || queued < self.window.floor()
+                per_key == 0.0 || self.growths < CONVINCING_GROWTHS || queued < self.window.floor()
             }
         };
-        if has_room {
+        if has_room && self.pending <= MOST_PENDING {
             self.waiting_since = None;
             return Queue::HasRoom;
         }
@@ -131,6 +138,11 @@ impl Freeing {
         let latest = (queued as f64 / keys as f64).min(1.0);
         let per_key = latest.max(self.objects_per_key.unwrap_or(0.0) * gains.freeing_memory);
         self.objects_per_key = Some(if per_key < NEGLIGIBLE_PER_KEY { 0.0 } else { per_key });
+        if queued > 0 {
+            self.growths = self.growths.saturating_add(1);
+        } else if memory.lazy_pending == 0 && self.objects_per_key == Some(0.0) {
+            self.growths = 0;
+        }
         self.ever_queued = Some(ever_queued);
         self.look(memory, now);
     }
@@ -144,22 +156,53 @@ impl Freeing {
     /// The server does not tell, so only lateness can slow deletes.
     pub(super) fn go_blind(&mut self) {
         self.objects_per_key = Some(0.0);
+        self.pending = 0;
     }
 
     pub(super) fn steer(&mut self, feedback: Feedback, gains: &Gains) {
         let was_binding = std::mem::take(&mut self.was_binding);
         // Such a queue keeps the thread busy, and a longer one would only make a rest slow to help.
         let is_long_enough = std::mem::take(&mut self.longest_wait) >= TICK / 2;
+        let is_too_small = was_binding && !is_long_enough;
         let is_freeing = self.objects_per_key.is_some_and(|per_key| per_key > 0.0);
         self.window *= match feedback {
             Feedback::Rest if is_freeing => 1.0 - gains.deep_cut,
-            Feedback::Steer(factor) if is_freeing && factor < 1.0 => factor,
-            // Faster than the slice, which would otherwise take all the room and leave this small.
-            Feedback::Steer(factor) if is_freeing && was_binding && !is_long_enough => {
+            // Twice as fast as the slice, which would otherwise take all the room and leave this small.
+            Feedback::Steer(factor) if is_freeing && (factor < 1.0 || is_too_small) => {
                 factor * factor
             }
             _ => 1.0,
         };
         self.window = self.window.max(1.0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many batches go, of at most 100, where each finds the queue longer by `added(batch)`.
+    fn batches(added: impl Fn(usize) -> u64) -> usize {
+        let (mut freeing, mut memory, now) =
+            (Freeing::default(), MemoryFigures::default(), Instant::now());
+        freeing.look(memory, now);
+        for batch in 0..100 {
+            if freeing.queue(Duration::ZERO, now) != Queue::HasRoom {
+                return batch;
+            }
+            freeing.start(10);
+            freeing.finish(10);
+            memory.lazy_pending += added(batch);
+            freeing.learn(memory, &Gains::default(), now);
+        }
+        100
+    }
+
+    #[test]
+    fn deletes_wait_for_a_queue_that_they_feed_or_that_is_huge() {
+        assert_eq!(batches(|_| 10), 2);
+        assert_eq!(batches(|batch| u64::from(batch % 30 == 0)), 31);
+        assert_eq!(batches(|batch| if batch == 5 { 500 } else { 0 }), 100);
+        assert_eq!(batches(|batch| if batch == 5 { 50_000 } else { 0 }), 6);
     }
 }

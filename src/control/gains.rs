@@ -22,9 +22,11 @@ pub(super) struct Gains {
     pub sustained_windows: f64,
     /// Over how long the recent rate of late requests is taken.
     pub memory_seconds: f64,
-    /// How long a debt may take to repay. It doubles while lateness comes only with our work.
+    /// How long a debt may take to repay. The rest is forgiven, since the stall may not have been ours.
+    /// That time grows while lateness keeps coming with our work.
     pub shortest_rest_seconds: f64,
     pub longest_rest_seconds: f64,
+    pub rest_growth: f64,
     /// Work stops this briefly and this often, to keep the baseline current.
     pub remeasure_for_seconds: f64,
     pub remeasure_every_seconds: f64,
@@ -55,7 +57,8 @@ impl Default for Gains {
             memory_seconds: 1.0,
             shortest_rest_seconds: 0.1,
             longest_rest_seconds: 20.0,
-            remeasure_for_seconds: 0.06,
+            rest_growth: 4.0,
+            remeasure_for_seconds: 0.08,
             remeasure_every_seconds: 10.0,
             generation_quiet_seconds: 2.5,
             generation_age_seconds: 30.0,

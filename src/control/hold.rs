@@ -126,6 +126,11 @@ impl Hold {
         })
     }
 
+    /// Whether it is one of the rests that are part of running.
+    pub fn is_brief(&self) -> bool {
+        matches!(self, Self::Baseline | Self::BackingOff)
+    }
+
     /// Whether a server that answers SCAN may still be in this state.
     pub fn concerns_writes(&self) -> bool {
         matches!(self, Self::Refused { .. })

@@ -51,6 +51,11 @@ impl Probes {
         self.uncounted = cycle.saturating_sub(offset.saturating_sub(wait));
     }
 
+    /// `None` until there are enough for one of them to have met no slice.
+    pub(super) fn quickest(&self) -> Option<Duration> {
+        self.latest.iter().copied().min().filter(|_| self.latest.len() == AVERAGED as usize)
+    }
+
     pub(super) fn take_window(&mut self) -> Latencies {
         std::mem::take(&mut self.window)
     }

@@ -16,6 +16,8 @@ const AIM: f64 = 0.62;
 /// A client waits for one slice. One that takes half as long again as planned is not yet taken for
 /// a rise in cost, and must still fit in the room under the target, with a tenth to spare.
 const LONGEST_SLICE: f64 = 0.9 / OVERLONG;
+/// A lone stall doubles the recent rate by chance, and a busy server doubles it again.
+const FAR_MORE: f64 = 4.0;
 const RESOLUTION: Duration = Duration::from_micros(1);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -159,7 +161,13 @@ impl Watch {
         self.recent.late_seconds / gains.memory_seconds
     }
 
-    pub(super) fn foreign_late_rate(&self) -> f64 {
+    /// Whether far more requests are late with maintenance than without.
+    pub(super) fn is_late_by_our_work(&self) -> bool {
+        let foreign = self.foreign_late_rate();
+        foreign < ALLOWED_LATE_RATE || self.late_rate() > FAR_MORE * foreign
+    }
+
+    fn foreign_late_rate(&self) -> f64 {
         let quiet = self.baseline.latencies();
         quiet.count_over(self.target) as f64 / quiet.count().max(1) as f64
     }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::host::{Budget, Clock, LARGE_VALUE, LargeValuePermit, LargeValues, Turn};
 use super::interrupt::Interrupt;
-use crate::control::{Answer, Extras, Hold, JobShare, Limit, Request, Sizer, Timing, Work};
+use crate::control::{Answer, Cost, Extras, Hold, JobShare, Limit, Request, Sizer, Timing, Work};
 use crate::upstream::{Connection, Fault, Info, Reply, pack};
 
 /// How often a task that waits asks whether it is still wanted.
@@ -18,6 +18,8 @@ pub(super) const LARGEST_BATCH: usize = 3900;
 /// Bounds what one batch adds to a replica's buffer, and the stall when values suddenly grow.
 pub(super) const LARGEST_BATCH_BYTES: usize = 128 << 10;
 const SHOWN_AS_UNANSWERED: Duration = Duration::from_millis(500);
+/// At one key a second, a lane waits for `--max-rate` once in this long.
+const RECENTLY: Duration = Duration::from_secs(1);
 /// At this interval syncs cost little, however slow the machine.
 const LONGEST_SYNC_WAIT: Duration = Duration::from_millis(4);
 
@@ -39,6 +41,8 @@ pub(super) struct Gauges {
     /// When the lanes that now wait will sync together.
     sync_due: Mutex<Option<Instant>>,
     awaiting_since: Mutex<Option<Instant>>,
+    /// The seconds of the server that the job has taken, fading over `RECENTLY`, and as of when.
+    taken: Mutex<Option<(f64, Instant)>>,
     /// When a lane last waited for `--max-rate`.
     pub rate_wait: Mutex<Option<Instant>>,
 }
@@ -63,15 +67,35 @@ impl Gauges {
             .or(is_unanswered.then_some(Hold::NoAnswer))
     }
 
-    /// The budget has seen `limit`. If that is that no slice was ready, the job may know why.
-    pub(super) fn refine(&self, limit: Limit, slice: Duration, now: Instant) -> Limit {
-        // At one key a second, a lane waits for most of each second.
-        let waits_for_rate =
-            self.rate_wait.lock().is_some_and(|met| now - met < Duration::from_secs(1));
+    fn taken(&self, now: Instant) -> f64 {
+        let faded = |(seconds, then): (f64, Instant)| {
+            seconds * (-(now - then).div_duration_f64(RECENTLY)).exp()
+        };
+        self.taken.lock().map_or(0.0, faded)
+    }
+
+    fn note_cost(&self, (Cost::About(busy) | Cost::AtMost(busy)): Cost, now: Instant) {
+        let taken = self.taken(now) + busy.as_secs_f64();
+        *self.taken.lock() = Some((taken, now));
+    }
+
+    /// The budget has seen `limit` for all of its jobs together. This one may know better.
+    pub(super) fn refine(
+        &self,
+        limit: Limit,
+        max_share: Option<f64>,
+        slice: Duration,
+        now: Instant,
+    ) -> Limit {
+        let waits_for_rate = self.rate_wait.lock().is_some_and(|met| now - met < RECENTLY);
+        // The figure swings round the share from one slice to the next.
+        let is_at_share =
+            max_share.is_some_and(|share| self.taken(now) / RECENTLY.as_secs_f64() > 0.7 * share);
         // While one half of the lanes syncs, the other has this much work for the server.
         let covered = slice * (self.lanes.load(Relaxed) / 2).max(1) as u32;
         match limit {
             _ if waits_for_rate => Limit::MaxRate,
+            _ if is_at_share => Limit::MaxShare,
             Limit::OwnCpu if self.sync_time() > covered => Limit::Disk,
             limit => limit,
         }
@@ -206,7 +230,9 @@ impl PacedConnection {
         let request = self.request(Work::Read, keys, 0, sizer);
         let turn = await_turn(&*self.budget, &request, &mut *self.unpaced, &self.pace).await?;
         let (mut replies, timing) = send(&mut *self.unpaced, slice, timed, &self.pace).await?;
-        sizer.learn(keys, turn.end(Answer { timing, memory: None, is_purge_refused: false }));
+        let cost = turn.end(Answer { timing, memory: None, is_purge_refused: false });
+        sizer.learn(keys, cost);
+        self.pace.gauges.note_cost(cost, timing.answered);
         replies.extend(self.unpaced.receive(slice.commands - timed).await?);
         Ok(replies)
     }
@@ -273,7 +299,9 @@ impl PacedConnection {
         let info = info.and_then(|info| redis::from_redis_value::<String>(info).ok());
         let memory = info.and_then(|info| Info::from(info).memory_figures());
         let is_purge_refused = replies.pop_if(|_| purges_pages).is_some_and(|reply| reply.is_err());
-        sizer.learn(request.keys, turn.end(Answer { timing, memory, is_purge_refused }));
+        let cost = turn.end(Answer { timing, memory, is_purge_refused });
+        sizer.learn(request.keys, cost);
+        self.pace.gauges.note_cost(cost, timing.answered);
         Ok(replies)
     }
 }

@@ -126,7 +126,7 @@ pub struct Report {
     pub eta_seconds: Option<f64>,
     /// Of the first shard that is held.
     pub hold: Option<Hold>,
-    /// What keeps its slowest shard from going faster.
+    /// What keeps its slowest shard from going faster, unless a hold says more.
     pub limited_by: Option<Limit>,
     /// What the operator can do about the hold, or else about that limit.
     pub advice: Option<String>,
@@ -172,7 +172,8 @@ impl Report {
         self.hold = hold.or_else(|| self.shards.iter().find_map(|shard| shard.hold.clone()));
         let working = self.shards.iter().filter(|shard| shard.limited_by.is_some());
         let slowest = working.min_by(|a, b| a.progress.partial_cmp(&b.progress).unwrap_or(Equal));
-        self.limited_by = slowest.and_then(|shard| shard.limited_by);
+        self.limited_by =
+            slowest.and_then(|shard| shard.limited_by).filter(|_| self.lasting_hold().is_none());
         let advice = match self.lasting_hold() {
             Some(hold) => hold.advice(),
             None => self.limited_by.map(Limit::advice),
@@ -194,12 +195,12 @@ impl Report {
 
     /// Its hold, unless that is one of the short rests that are part of running.
     pub fn lasting_hold(&self) -> Option<&Hold> {
-        self.hold.as_ref().filter(|hold| !matches!(hold, Hold::Baseline | Hold::BackingOff))
+        self.hold.as_ref().filter(|hold| !hold.is_brief())
     }
 
-    /// What slows it, unless that is only the server's own speed, or a hold says more.
+    /// What slows it, unless that is only the server's own speed.
     pub fn notable_limit(&self) -> Option<Limit> {
-        self.limited_by.filter(|limit| *limit != Limit::Server && self.lasting_hold().is_none())
+        self.limited_by.filter(|limit| *limit != Limit::Server)
     }
 
     /// The advice, if it is about a hold or a limit that is worth a reader's time.

@@ -51,14 +51,16 @@ impl Touchy {
 
 #[test]
 fn a_job_that_makes_clients_late_backs_off_to_their_p99_and_then_finishes() {
-    let (server, home) = (filled(20_000), Home::new());
+    let (server, home) = (filled(250_000), Home::new());
     let touchy = Touchy::before(&server, "GET");
-    let sidecar = home.serve(&format!("--upstream {} {TARGET}", touchy.address));
+    home.write("config.toml", "max_rate = 2000");
+    let sidecar =
+        home.serve(&format!("--config config.toml --upstream {} {TARGET}", touchy.address));
     let mut client = Raw::to(&sidecar.presence.listen.to_string());
     let mut get = || drop(client.send("*2\r\n$3\r\nGET\r\n$1\r\nk\r\n").until("\r\n"));
-    home.job("purge --prefix dead: --execute --max-rate 2000 --detach");
+    home.job("purge --prefix dead: --execute --detach");
     // Left alone, the job would make nearly every request late. The first rests are short.
-    eventually("a second rest", || {
+    eventually("late requests", || {
         (0..10).for_each(|_| get());
         touchy.late.load(SeqCst) >= 10
     });
@@ -72,6 +74,8 @@ fn a_job_that_makes_clients_late_backs_off_to_their_p99_and_then_finishes() {
     });
     assert!((1..left_before).contains(&server.size()));
     touchy.is_touchy.store(false, SeqCst);
+    home.write("config.toml", "");
+    sidecar.process.signal(Signal::HUP).unwrap();
     home.job("watch 1");
     assert_eq!(server.size(), 0);
 }
@@ -180,7 +184,8 @@ fn a_job_finishes_after_each_hold_that_the_servers_figures_bring() {
         );
         let flags = format!("--max-rate 1500 --upstream {}", address.unwrap());
         let purge = home.spawn(&format!("purge --prefix dead: --execute {flags}"));
-        assert!(home.await_hold(1, reason)["advice"].is_string());
+        let held = home.await_hold(1, reason);
+        assert!(held["advice"].is_string() && held["limited_by"].is_null(), "{held}");
         assert!(server.size() > 0, "{reason}");
         is_lying.store(false, SeqCst);
         purge.finish().exits(0);
@@ -201,4 +206,14 @@ fn a_requests_wait_for_the_relay_counts_in_its_latency() {
         client.until("\r\n");
         stack.job("status")["servers"][0]["client_p99_ms"].as_f64() > Some(100.0)
     });
+}
+
+#[test]
+fn a_job_at_its_own_share_says_so_beside_one_that_has_none() {
+    let stack = Stack::filled(200_000);
+    stack.server.fill("other:", 200_000).unwrap();
+    stack.job("purge --prefix other: --execute --max-rate 3000 --detach");
+    stack.job("purge --prefix dead: --execute --max-share 0.1% --detach");
+    stack.await_job(2, "its limit", |job| job["limited_by"] == "max_share");
+    stack.await_job(1, "its limit", |job| job["limited_by"] == "max_rate");
 }

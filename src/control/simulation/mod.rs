@@ -49,6 +49,7 @@ fn no_gain_matters_within_a_factor_of_two() {
         memory_seconds,
         shortest_rest_seconds,
         longest_rest_seconds,
+        rest_growth,
         remeasure_for_seconds,
         remeasure_every_seconds,
         generation_quiet_seconds,

@@ -28,7 +28,7 @@ pub(super) struct Job {
     pub max_share: Option<f64>,
 }
 
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub(super) struct Second {
     pub clients: Latencies,
     pub peers: Latencies,

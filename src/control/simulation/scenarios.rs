@@ -21,6 +21,9 @@ pub(super) const SCENARIOS: &[(&str, Scenario)] = named!(
     clients_that_are_slow_by_themselves_hold_the_job,
     a_tenfold_step_in_cost_is_followed,
     keys_that_no_slice_can_hold_are_spaced_out,
+    rare_long_stalls_of_our_own_are_paid_for,
+    the_queue_behind_our_stall_is_ours_too,
+    a_round_trip_that_changes_is_followed,
     stalls_that_are_not_ours_do_not_starve_the_job,
     an_automatic_target_is_a_p99,
     an_automatic_target_follows_a_baseline_that_rises,
@@ -125,6 +128,34 @@ fn keys_that_no_slice_can_hold_are_spaced_out(trial: Trial) -> Result<()> {
     holds_overall(&run, MILLISECOND)?;
     is_limited_by(&run, Limit::Target)?;
     trial.uses(&run, CALM.key_micros, 0.025)
+}
+
+/// A key of 60 ms comes in each second of work, and leaves time to save up in between.
+fn rare_long_stalls_of_our_own_are_paid_for(trial: Trial) -> Result<()> {
+    let rare =
+        World { giant_keys: 2.5e-6, giant_micros: 60_000.0, requests_per_second: 1200.0, ..CALM };
+    let run = trial.run(job("15ms"), &[rare; 90]);
+    holds_overall(&run[30..], 15 * MILLISECOND)?;
+    trial.uses(&run[30..], CALM.key_micros, 0.04)
+}
+
+/// Each key takes 80 ms, and the requests that have queued up behind it take 20 ms more.
+fn the_queue_behind_our_stall_is_ours_too(trial: Trial) -> Result<()> {
+    let giants =
+        World { requests_per_second: 100.0, request_micros: 2500.0, key_micros: 80_000.0, ..CALM };
+    let run = trial.run(job("20ms"), &[giants; 100]);
+    let late_rate = late_rate(&run[20..], 20 * MILLISECOND);
+    ensure!(late_rate <= 0.015, "{late_rate}");
+    trial.uses(&run[20..], giants.key_micros, 0.002)
+}
+
+fn a_round_trip_that_changes_is_followed(trial: Trial) -> Result<()> {
+    let near = World { requests_per_second: 1200.0, ..CALM };
+    let far = World { transit_micros: 30_000.0, ..near };
+    let run = trial.run(job("45ms"), &[near, far, far, far, near, near]);
+    each_second_holds(&[&run[2..4], &run[5..]].concat(), 45 * MILLISECOND)?;
+    trial.uses(&run[3..4], CALM.key_micros, 0.6)?;
+    trial.uses(&run[5..], CALM.key_micros, 0.7)
 }
 
 /// With no job, these make 0.3, 1.5 and 0.2% of the requests late.

@@ -73,7 +73,8 @@ impl Server {
         now: Instant,
     ) -> Instant {
         let mut how_many = |chance: f64| (keys as f64 * chance + random.f64()).floor();
-        let mut work = 10.0 + keys as f64 * world.key_micros + how_many(world.giant_keys) * 3000.0;
+        let mut work =
+            10.0 + keys as f64 * world.key_micros + how_many(world.giant_keys) * world.giant_micros;
         self.lazy_pending += how_many(world.lazy_keys) as u64;
         let bytes = keys as f64 * world.key_bytes;
         self.active -= bytes;

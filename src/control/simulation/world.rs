@@ -17,8 +17,9 @@ pub(super) struct World {
     /// The mean wait of slacktide's threads for a CPU.
     pub cpu_wait_micros: f64,
     pub key_micros: f64,
-    /// The chance that a key takes 3 ms to free.
+    /// The chance that a key takes `giant_micros` to free.
     pub giant_keys: f64,
+    pub giant_micros: f64,
     /// The chance that a key is freed in the background, which takes 250 µs.
     pub lazy_keys: f64,
     /// The pages that each key empties.
@@ -45,6 +46,7 @@ pub(super) const CALM: World = World {
     cpu_wait_micros: 0.0,
     key_micros: 2.0,
     giant_keys: 0.0,
+    giant_micros: 3000.0,
     lazy_keys: 0.0,
     key_bytes: 0.0,
     shares_core: false,

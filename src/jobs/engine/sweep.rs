@@ -216,15 +216,18 @@ impl Sweep {
                 limit => limit,
             };
             let slice = Duration::from_secs_f64(primary.slice_ms / 1e3);
-            let limited_by =
-                current.as_ref().and(limit).map(|limit| gauges.refine(limit, slice, now));
+            let limited_by = current
+                .as_ref()
+                .and(limit)
+                .map(|limit| gauges.refine(limit, self.plan.max_share, slice, now));
             let paced = current.and(primary.hold.or(replica.and_then(|replica| replica.hold)));
+            let hold = gauges.current_hold(now).or(paced);
             Some(ShardReport {
                 progress: passes.progress(is_its),
                 scanned: passes.iter().filter(|pass| is_its(pass)).map(Pass::scanned).sum(),
                 matched: gauges.matched.load(Relaxed),
-                hold: gauges.current_hold(now).or(paced),
-                limited_by,
+                limited_by: limited_by.filter(|_| hold.as_ref().is_none_or(Hold::is_brief)),
+                hold,
                 p99_ms: primary.client_p99_ms.or(primary.probe_p99_ms),
                 has_clients: primary.client_p99_ms.is_some(),
                 target_ms: primary.target_ms,
