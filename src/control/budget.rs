@@ -232,9 +232,11 @@ impl Budget {
     pub fn tick(&mut self, clients: &[(Source, &Latencies)], now: Instant) -> Latencies {
         let probes = self.probes.take_window();
         let window = [clients, &[(Source::Probe, &probes)]].concat();
+        // A request that was sent during work is no part of the baseline, whenever it is answered.
+        let longest = window.iter().map(|(_, samples)| samples.quantile(1.0)).max();
+        let is_felt = |until| until + longest.unwrap_or_default() > self.window_began;
         let activity = Activity {
-            has_worked: !self.is_idle()
-                || self.felt_until.is_some_and(|until| until > self.window_began),
+            has_worked: !self.is_idle() || self.felt_until.is_some_and(is_felt),
             excuses_stalls: self.rehash.is_helped(),
             quickest_probe: self.probes.quickest(),
         };

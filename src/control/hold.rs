@@ -101,7 +101,9 @@ impl Hold {
                 "The job goes on when they recover. If this latency is usual for them, raise the \
                  target with `slacktide target` or --target."
             }
-            Self::ReplicaLag { .. } => Limit::Replicas.advice(),
+            Self::ReplicaLag { .. } => {
+                "The job goes on when it has caught up. If it does not, check that replica and its link."
+            }
             Self::ReplicaSyncing { .. } => {
                 "The job goes on when the sync has ended. If it never does, look at that replica's log."
             }

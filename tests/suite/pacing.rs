@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::process::Signal;
@@ -14,6 +14,7 @@ use crate::stand_ins::{answering, delayed, delayed_after};
 use crate::support::{Ask, Home, Raw, Stack, eventually, server};
 
 const TARGET: &str = "--target 100ms";
+const AFTERMATH: Duration = Duration::from_millis(15);
 const LATE: Duration = Duration::from_millis(120);
 
 fn filled(keys: u64) -> Server {
@@ -22,7 +23,7 @@ fn filled(keys: u64) -> Server {
     server
 }
 
-/// In front of it, the request that follows an UNLINK is late, if it is `command`.
+/// In front of it, a `command` that comes within `AFTERMATH` of an UNLINK is late.
 struct Touchy {
     address: String,
     is_touchy: Arc<AtomicBool>,
@@ -32,13 +33,16 @@ struct Touchy {
 impl Touchy {
     fn before(server: &Server, command: &'static str) -> Self {
         let (is_touchy, late) = (Arc::new(AtomicBool::new(true)), Arc::new(AtomicU64::new(0)));
-        let (minds, count, has_worked) = (is_touchy.clone(), late.clone(), AtomicBool::new(false));
+        let (minds, count, worked) = (is_touchy.clone(), late.clone(), Mutex::new(None));
         let behind = server.address();
         let address = answering(
             move || behind.clone(),
             move |words, server| {
-                has_worked.fetch_or(words[0] == b"UNLINK" && minds.load(SeqCst), SeqCst);
-                if words[0] == command.as_bytes() && has_worked.swap(false, SeqCst) {
+                if words[0] == b"UNLINK" && minds.load(SeqCst) {
+                    *worked.lock() = Some(Instant::now());
+                }
+                let has_worked = worked.lock().is_some_and(|then| then.elapsed() < AFTERMATH);
+                if words[0] == command.as_bytes() && has_worked {
                     count.fetch_add(1, SeqCst);
                     sleep(LATE);
                 }
@@ -50,25 +54,29 @@ impl Touchy {
 }
 
 #[test]
-fn a_job_that_makes_clients_late_backs_off_to_their_p99_and_then_finishes() {
+fn a_job_that_makes_clients_late_backs_off_and_then_finishes() {
     let (server, home) = (filled(250_000), Home::new());
     let touchy = Touchy::before(&server, "GET");
     home.write("config.toml", "max_rate = 2000");
     let sidecar =
         home.serve(&format!("--config config.toml --upstream {} {TARGET}", touchy.address));
     let mut client = Raw::to(&sidecar.presence.listen.to_string());
-    let mut get = || drop(client.send("*2\r\n$3\r\nGET\r\n$1\r\nk\r\n").until("\r\n"));
+    // At this pace, a job that did not back off would make one request in 30 late.
+    let mut get = || {
+        sleep(Duration::from_millis(1));
+        client.send("*2\r\n$3\r\nGET\r\n$1\r\nk\r\n").until("\r\n");
+    };
     home.job("purge --prefix dead: --execute --detach");
-    // Left alone, the job would make nearly every request late. The first rests are short.
+    // The first rests are short.
     eventually("late requests", || {
         (0..10).for_each(|_| get());
-        touchy.late.load(SeqCst) >= 10
+        touchy.late.load(SeqCst) >= 8
     });
     let (late_before, left_before) = (touchy.late.load(SeqCst), server.size());
     let mut requests = 0;
     eventually("more work, with 99 of 100 requests on time", || {
-        (0..200).for_each(|_| get());
-        requests += 200;
+        (0..50).for_each(|_| get());
+        requests += 50;
         let late = touchy.late.load(SeqCst) - late_before;
         late >= 3 && late * 100 <= requests
     });
