@@ -11,9 +11,6 @@ use super::target::ALLOWED_LATE_RATE;
 /// saved up. So no second has more than all of it.
 const OWN_LATE_RATE: f64 = ALLOWED_LATE_RATE / 2.0;
 const SAVED_SECONDS: f64 = 1.0;
-/// Of what other stalls leave of the allowance, this part is not spent. A second of 2,000 requests
-/// and more scatters by about that.
-const KEPT_BACK: f64 = 0.25;
 /// With few requests, one or two late ones are chance.
 const FEWEST_SAVED: f64 = 2.0;
 /// With few requests, a rest lasts for at least this many, so that it is not ended by a gap
@@ -60,7 +57,7 @@ impl Account {
     }
 
     pub(super) fn settle(&mut self, entry: Entry, length: Duration, gains: &Gains) {
-        let earning = earning(entry.foreign_late_rate);
+        let earning = explained_late_rate(entry.foreign_late_rate).min(ALLOWED_LATE_RATE);
         let most_credit =
             (entry.requests_per_second * OWN_LATE_RATE * SAVED_SECONDS).max(FEWEST_SAVED);
         let most_debt =
@@ -106,10 +103,8 @@ impl Account {
     }
 }
 
-/// The late requests that each request earns.
-fn earning(foreign_late_rate: f64) -> f64 {
-    // Twice, because a stall that is not ours makes more requests late on a server that we keep busy.
-    let wanted = OWN_LATE_RATE + 2.0 * foreign_late_rate;
-    let left = (ALLOWED_LATE_RATE - foreign_late_rate).max(0.0);
-    wanted.min(ALLOWED_LATE_RATE - left * KEPT_BACK)
+/// Twice the foreign rate, because a stall that is not ours makes more requests late on a server
+/// that we keep busy.
+pub(super) fn explained_late_rate(foreign_late_rate: f64) -> f64 {
+    OWN_LATE_RATE + 2.0 * foreign_late_rate
 }

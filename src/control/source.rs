@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use super::Latencies;
-use super::account::{Account, Entry};
+use super::account::{Account, Entry, explained_late_rate};
 use super::baseline::Baseline;
 use super::gains::Gains;
 use super::sizer::OVERLONG;
@@ -16,8 +16,6 @@ const AIM: f64 = 0.62;
 /// A client waits for one slice. One that takes half as long again as planned is not yet taken for
 /// a rise in cost, and must still fit in the room under the target, with a tenth to spare.
 const LONGEST_SLICE: f64 = 0.9 / OVERLONG;
-/// A lone stall doubles the recent rate by chance, and a busy server doubles it again.
-const FAR_MORE: f64 = 4.0;
 const RESOLUTION: Duration = Duration::from_micros(1);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,6 +63,8 @@ pub(super) struct Watch {
     /// The samples of the rest that is going on.
     pub while_resting: Latencies,
     recent: Recent,
+    /// Requests, and those that were late, in about the last `memory_seconds` of work.
+    during_work: (f64, f64),
     heard: Instant,
 }
 
@@ -77,6 +77,7 @@ impl Watch {
             room: AUTO_MARGIN,
             while_resting: Latencies::default(),
             recent: Recent::default(),
+            during_work: (0.0, 0.0),
             heard: now,
         }
     }
@@ -101,6 +102,10 @@ impl Watch {
             late_seconds: self.recent.late_seconds * kept
                 + if is_over { length.as_secs_f64() } else { 0.0 },
         };
+        if around.has_worked {
+            let (earlier, earlier_late) = self.during_work;
+            self.during_work = (earlier * kept + requests, earlier_late * kept + late);
+        }
         if requests > 0.0 {
             self.heard = now;
         }
@@ -161,10 +166,11 @@ impl Watch {
         self.recent.late_seconds / gains.memory_seconds
     }
 
-    /// Whether far more requests are late with maintenance than without.
+    /// Whether more requests are late during work than a quiet server with our allowance explains.
+    /// Where they are not, long rests would starve the job and hardly help the clients.
     pub(super) fn is_late_by_our_work(&self) -> bool {
-        let foreign = self.foreign_late_rate();
-        foreign < ALLOWED_LATE_RATE || self.late_rate() > FAR_MORE * foreign
+        let (requests, late) = self.during_work;
+        late > requests * explained_late_rate(self.foreign_late_rate())
     }
 
     fn foreign_late_rate(&self) -> f64 {
