@@ -12,6 +12,7 @@ use super::page_purge::PagePurge;
 use super::probes::Probes;
 use super::rehash::Rehash;
 use super::replica_room::ReplicaRoom;
+use super::sizer::OVERLONG;
 use super::write_delay::{TimedWrite, WriteDelay};
 use super::{
     Answer, Cost, Extras, Finding, Hold, Latencies, Limit, Question, Request, Source, Target,
@@ -31,6 +32,9 @@ const DENSE_PROBES: Duration = Duration::from_millis(2);
 /// A gap between slices of up to this part of one is not worth filling: the waiting clients are
 /// served in it.
 const USEFUL_GAP: f64 = 0.4;
+/// Slices that are in flight together can reach the server together. So two must then fit in the
+/// room in which one and a half do otherwise.
+const PIPELINED: f64 = OVERLONG / 2.0;
 
 /// What an operator has set.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -169,20 +173,21 @@ impl Budget {
     }
 
     pub fn allowance(&self) -> Allowance {
-        let Pace { slice, longest_slice, transit, target, .. } = self.pace;
+        let Pace { slice, mut longest_slice, transit, target, .. } = self.pace;
+        let delay = self.write_delay.known(slice);
+        if delay.is_some() || transit > longest_slice.mul_f64(USEFUL_GAP) {
+            longest_slice = longest_slice.mul_f64(PIPELINED);
+        }
         let share = self.pace.share.min(self.settings.max_share);
         // By the longest slice, so that a cut is not undone by sending more of the shorter ones.
         let slices_in = |time: Duration| share * time.div_duration_f64(longest_slice);
         Allowance {
-            slice,
+            slice: slice.min(longest_slice),
             share,
             transit,
             target,
             depth: ((slices_in(transit + longest_slice) - USEFUL_GAP).ceil() as usize).max(1),
-            held_writes: self
-                .write_delay
-                .known(slice)
-                .map_or(0, |it| slices_in(it).ceil() as usize),
+            held_writes: delay.map_or(0, |delay| slices_in(delay).ceil() as usize),
             most_deletes: self.freeing.most_keys(),
         }
     }
@@ -392,7 +397,7 @@ impl Budget {
     fn start(&mut self, request: Request, now: Instant) -> Ticket {
         let allowance = self.allowance();
         let is_write = request.work != Work::Read;
-        let delay = self.write_delay.known(allowance.slice).filter(|_| is_write);
+        let delay = self.write_delay.known(self.pace.slice).filter(|_| is_write);
         if delay.is_some() {
             self.pacer.start_unwatched(request.expected, &allowance, now);
         } else {
