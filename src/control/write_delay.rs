@@ -28,6 +28,7 @@ pub(super) struct WriteDelay {
     /// Those whose own work was next to nothing, oldest first.
     small_writes: VecDeque<TimedWrite>,
     quickest: Duration,
+    margin: Duration,
     is_witnessed: bool,
 }
 
@@ -40,7 +41,11 @@ impl WriteDelay {
             self.small_writes.pop_front();
         }
         self.small_writes.push_back(write);
-        self.quickest = self.small_writes.iter().map(|it| it.excess).min().unwrap_or_default();
+        let mut sorted: Vec<Duration> = self.small_writes.iter().map(|it| it.excess).collect();
+        sorted.sort_unstable();
+        self.quickest = sorted[0];
+        // The quickest possible is about as far below the quickest seen as the next ones are apart.
+        self.margin = sorted.get(3).map_or(Duration::ZERO, |fourth| (*fourth - sorted[0]) / 3);
         let witnesses = self.small_writes.iter().filter(|it| it.overtaken_by >= self.quickest / 2);
         self.is_witnessed =
             self.small_writes.len() >= FEWEST_WRITES && witnesses.count() >= FEWEST_WITNESSES;
@@ -48,7 +53,7 @@ impl WriteDelay {
 
     /// The least that every write is held back, if that is proved and matters to `slice`.
     pub(super) fn known(&self, slice: Duration) -> Option<Duration> {
-        (self.is_witnessed && self.halves(slice)).then_some(self.quickest)
+        (self.is_witnessed && self.halves(slice)).then(|| self.quickest.saturating_sub(self.margin))
     }
 
     /// Whether more probes would settle the matter.

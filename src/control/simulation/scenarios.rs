@@ -225,7 +225,7 @@ fn a_wait_for_our_own_cpu_is_not_the_servers(trial: Trial) -> Result<()> {
 }
 
 fn a_commit_is_no_cost_per_key(trial: Trial) -> Result<()> {
-    for (commit_micros, least) in [((3000.0, 3000.0), 0.65), ((2000.0, 5000.0), 0.3)] {
+    for (commit_micros, least) in [((3000.0, 3000.0), 0.65), ((2000.0, 5000.0), 0.25)] {
         let run = trial.run(job("1ms"), &[World { commit_micros, ..CALM }; 3]);
         each_second_holds(&run, MILLISECOND)?;
         trial.uses(&run[1..], CALM.key_micros, least)?;
