@@ -99,6 +99,11 @@ fn a_connection_goes_on_from_any_state() {
     half_sent.send("PING\r\n*2\r\n$4\r\nECHO\r\n$4\r\nab").until("+PONG\r\n");
     half_read.send("GET big\n").until("$30000000\r\n");
     half_closed.send("SETRANGE small 99999 x\nGET small\n").until(":100000\r\n");
+    // A server drops what it has not yet written when its client closes.
+    eventually("the whole reply to leave the server", || {
+        let clients = stack.server.call::<String>("CLIENT LIST");
+        clients.lines().any(|it| it.contains(" obl=0 oll=0 ") && it.contains(" cmd=get "))
+    });
     half_closed.0.shutdown(std::net::Shutdown::Write).unwrap();
     await_blocked(&stack, 1);
     upgrade(&mut stack);
