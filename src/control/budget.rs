@@ -61,7 +61,8 @@ pub struct Allowance {
     pub depth: usize,
     /// How many more may be writes whose replies the server holds back.
     pub held_writes: usize,
-    /// The most keys that one batch may delete.
+    /// The most keys that one batch may change, and that it may delete.
+    pub most_changes: usize,
     pub most_deletes: usize,
 }
 
@@ -188,7 +189,8 @@ impl Budget {
             target,
             depth: ((slices_in(transit + longest_slice) - USEFUL_GAP).ceil() as usize).max(1),
             held_writes: delay.map_or(0, |delay| slices_in(delay).ceil() as usize),
-            most_deletes: self.freeing.most_keys(),
+            most_changes: self.write_delay.most_keys(),
+            most_deletes: self.write_delay.most_keys().min(self.freeing.most_keys()),
         }
     }
 
@@ -250,8 +252,7 @@ impl Budget {
         self.window_began = now;
         self.freeing.steer(feedback, &self.gains);
         if feedback == Feedback::Rest {
-            // If the delay has become shorter, batches have grown into the difference.
-            self.write_delay = WriteDelay::default();
+            self.write_delay.recheck();
         }
         self.timeline.fade((-TICK.as_secs_f64() / self.gains.memory_seconds).exp(), now);
         probes
@@ -431,13 +432,10 @@ impl Budget {
             self.write_delay.observe(TimedWrite { keys: request.keys, excess, overtaken_by });
         }
         let cost = match delay {
-            Some(delay) => Cost::AtMost(excess.saturating_sub(delay)),
+            Some(delay) => Cost::HeldBack { excess, delay },
             None => Cost::About(self.pacer.finish(timing, &allowance)),
         };
-        let busy = match cost {
-            Cost::About(busy) => busy,
-            Cost::AtMost(most) => most.min(request.expected),
-        };
+        let busy = if delay.is_some() { cost.most().min(request.expected) } else { cost.most() };
         if let Some(share) = request.share {
             self.shares.correct(share, started, request.expected, busy);
         }

@@ -51,6 +51,18 @@ pub struct Answer {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Cost {
     About(Duration),
-    /// Its reply was held back for a time that varies.
-    AtMost(Duration),
+    /// Its reply took `excess` longer than the transit, and was held back for `delay` or more.
+    HeldBack {
+        excess: Duration,
+        delay: Duration,
+    },
+}
+
+impl Cost {
+    pub fn most(self) -> Duration {
+        match self {
+            Self::About(busy) => busy,
+            Self::HeldBack { excess, delay } => excess.saturating_sub(delay),
+        }
+    }
 }

@@ -10,11 +10,18 @@ use super::Cost;
 const RECENT: usize = 8;
 const TRUSTED: std::ops::Range<usize> = RECENT / 4..RECENT * 3 / 4;
 /// The quickest of this many replies that are held back was hardly held longer than any must be.
-const KEPT_BOUNDS: usize = 32;
+const KEPT_HELD: usize = 32;
 /// Fits in a slice of 1 ms for all but giant keys, and six doublings lead from it to a full batch.
 pub(super) const FIRST_SIZE: usize = 10;
 /// A slice that is less overlong than this says more about chance than about its keys.
 pub(super) const OVERLONG: f64 = 1.5;
+
+#[derive(Debug, Clone, Copy)]
+struct HeldSlice {
+    keys: f64,
+    excess: Duration,
+    delay: Duration,
+}
 
 /// Sizes one kind of command: COUNT for SCAN, or keys per UNLINK.
 ///
@@ -25,8 +32,8 @@ pub struct Sizer {
     /// Keys and seconds of the latest slices, newest first.
     recent: [(f64, f64); RECENT],
     seconds_per_key: f64,
-    /// Keys and the most seconds that they can have taken, while replies are held back.
-    bounds: VecDeque<(f64, f64)>,
+    /// The latest slices, newest first, while replies are held back.
+    held: VecDeque<HeldSlice>,
     /// Twice the largest recent size, within `largest`.
     proven: usize,
     largest: usize,
@@ -37,7 +44,7 @@ impl Sizer {
         Self {
             seconds_per_key: 0.0,
             recent: [(0.0, 0.0); RECENT],
-            bounds: VecDeque::new(),
+            held: VecDeque::new(),
             proven: FIRST_SIZE.min(largest),
             largest,
         }
@@ -65,23 +72,30 @@ impl Sizer {
         Duration::from_secs_f64(per_key * keys as f64)
     }
 
+    /// The most that a key can cost, while replies are held back.
     fn bound_per_key(&self, slice: f64) -> Option<f64> {
-        self.bounds.iter().map(|(keys, seconds)| seconds.max(slice / 2.0) / keys).reduce(f64::min)
+        // A delay that has become shorter may have been so for some time.
+        let latest_delay = self.held.front()?.delay;
+        let bound = |held: &HeldSlice| {
+            let most = held.excess.saturating_sub(held.delay.min(latest_delay));
+            most.as_secs_f64().max(slice / 2.0) / held.keys
+        };
+        self.held.iter().map(bound).reduce(f64::min)
     }
 
     pub fn learn(&mut self, keys: usize, cost: Cost) {
         let keys = keys.max(1) as f64;
         match cost {
             Cost::About(busy) => self.learn_cost(keys, busy.as_secs_f64()),
-            Cost::AtMost(most) => {
-                self.bounds.truncate(KEPT_BOUNDS - 1);
-                self.bounds.push_front((keys, most.as_secs_f64()));
+            Cost::HeldBack { excess, delay } => {
+                self.held.truncate(KEPT_HELD - 1);
+                self.held.push_front(HeldSlice { keys, excess, delay });
             }
         }
     }
 
     fn learn_cost(&mut self, keys: f64, seconds: f64) {
-        self.bounds.clear();
+        self.held.clear();
         self.recent.rotate_right(1);
         self.recent[0] = (keys, seconds);
         let mut sorted = self.recent;

@@ -30,11 +30,17 @@ pub(super) struct WriteDelay {
     quickest: Duration,
     margin: Duration,
     is_witnessed: bool,
+    /// How many small writes must be timed before batches may be large again.
+    rechecks: usize,
 }
 
 impl WriteDelay {
     pub(super) fn observe(&mut self, write: TimedWrite) {
-        if write.keys > FIRST_SIZE && write.excess >= self.quickest {
+        if write.keys <= FIRST_SIZE {
+            self.rechecks = self.rechecks.saturating_sub(1);
+        } else if write.excess < self.quickest {
+            self.recheck();
+        } else {
             return;
         }
         if self.small_writes.len() == KEPT {
@@ -54,6 +60,18 @@ impl WriteDelay {
     /// The least that every write is held back, if that is proved and matters to `slice`.
     pub(super) fn known(&self, slice: Duration) -> Option<Duration> {
         (self.is_witnessed && self.halves(slice)).then(|| self.quickest.saturating_sub(self.margin))
+    }
+
+    /// If the delay has become shorter, batches have grown into the difference. Only small writes
+    /// can show that.
+    pub(super) fn recheck(&mut self) {
+        if self.is_witnessed {
+            self.rechecks = FEWEST_WITNESSES;
+        }
+    }
+
+    pub(super) fn most_keys(&self) -> usize {
+        if self.rechecks > 0 { FIRST_SIZE } else { usize::MAX }
     }
 
     /// Whether more probes would settle the matter.

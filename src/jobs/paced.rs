@@ -74,8 +74,8 @@ impl Gauges {
         self.taken.lock().map_or(0.0, faded)
     }
 
-    fn note_cost(&self, (Cost::About(busy) | Cost::AtMost(busy)): Cost, now: Instant) {
-        let taken = self.taken(now) + busy.as_secs_f64();
+    fn note_cost(&self, cost: Cost, now: Instant) {
+        let taken = self.taken(now) + cost.most().as_secs_f64();
         *self.taken.lock() = Some((taken, now));
     }
 

@@ -31,6 +31,8 @@ pub(super) const SCENARIOS: &[(&str, Scenario)] = named!(
     a_long_round_trip_is_filled,
     a_wait_for_our_own_cpu_is_not_the_servers,
     a_commit_is_no_cost_per_key,
+    a_commit_is_remembered_through_rests,
+    a_commit_that_becomes_quicker_is_followed,
     a_costly_key_is_no_commit,
     freeing_on_a_spare_core_costs_nothing,
     freeing_on_a_shared_core_is_learned,
@@ -229,6 +231,26 @@ fn a_commit_is_no_cost_per_key(trial: Trial) -> Result<()> {
         let run = trial.run(job("1ms"), &[World { commit_micros, ..CALM }; 3]);
         each_second_holds(&run, MILLISECOND)?;
         trial.uses(&run[1..], CALM.key_micros, least)?;
+    }
+    Ok(())
+}
+
+/// The server's own stalls make 0.8% of the requests late, so rests come several times a second.
+fn a_commit_is_remembered_through_rests(trial: Trial) -> Result<()> {
+    let noisy = World { stalls_per_second: 4.0, stall_micros: 3000.0, ..CALM };
+    let run = trial.run(job("1ms"), &[World { commit_micros: (3000.0, 3000.0), ..noisy }; 10]);
+    let late_rate = late_rate(&run, MILLISECOND);
+    ensure!(late_rate <= 0.02, "{late_rate}");
+    trial.uses(&run[1..], CALM.key_micros, 0.25)
+}
+
+fn a_commit_that_becomes_quicker_is_followed(trial: Trial) -> Result<()> {
+    let slow = World { commit_micros: (4000.0, 4000.0), ..CALM };
+    for commit_micros in [(1500.0, 1500.0), (0.0, 0.0)] {
+        let quick = World { commit_micros, ..CALM };
+        let run = trial.run(job("1ms"), &[slow, quick, quick]);
+        each_second_holds(&run, MILLISECOND)?;
+        trial.uses(&run[2..], CALM.key_micros, 0.65)?;
     }
     Ok(())
 }

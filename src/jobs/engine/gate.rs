@@ -63,8 +63,9 @@ impl Gate {
     pub(super) fn preferred_batch(&self, connection: &PacedConnection) -> usize {
         let useful = self.change.preferred_batch(connection).unwrap_or(usize::MAX);
         let allowance = connection.budget.allowance();
-        let freeable = if self.effect.deletes { allowance.most_deletes } else { usize::MAX };
-        self.sizer.size(allowance.slice).min(useful).min(freeable)
+        let most =
+            if self.effect.deletes { allowance.most_deletes } else { allowance.most_changes };
+        self.sizer.size(allowance.slice).min(useful).min(most)
     }
 
     fn request(&self, items: &[Item], connection: &PacedConnection) -> Request {

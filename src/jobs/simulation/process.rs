@@ -216,6 +216,7 @@ impl Budget for Process {
             target: SLICE,
             depth,
             held_writes: 0,
+            most_changes: usize::MAX,
             most_deletes: usize::MAX,
         }
     }
