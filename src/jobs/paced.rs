@@ -178,6 +178,13 @@ impl Slice {
     }
 }
 
+/// How much of a slice's last reply is waited for within its turn.
+#[derive(Debug, Clone, Copy)]
+enum Timed {
+    ToItsStart,
+    ToItsEnd,
+}
+
 /// How a slice failed as a whole.
 #[derive(Debug)]
 pub(super) enum Unanswered {
@@ -216,25 +223,41 @@ impl PacedConnection {
         keys: usize,
         sizer: &mut Sizer,
     ) -> Result<Vec<Reply>, Interrupt> {
-        self.read_until(slice, slice.commands, keys, sizer).await
+        self.read_timed(slice, Timed::ToItsEnd, keys, sizer).await
     }
 
-    /// As `read`, but the turn ends with the first `timed` replies.
-    pub(super) async fn read_until(
+    /// As `read`, for replies that take long to parse. The server has done its work once the last
+    /// of them has begun, and the turn ends then.
+    pub(super) async fn read_pages(
         &mut self,
         slice: &Slice,
-        timed: usize,
+        keys: usize,
+        sizer: &mut Sizer,
+    ) -> Result<Vec<Reply>, Interrupt> {
+        let mut replies = self.read_timed(slice, Timed::ToItsStart, keys, sizer).await?;
+        replies.extend(self.unpaced.receive(1).await?);
+        Ok(replies)
+    }
+
+    async fn read_timed(
+        &mut self,
+        slice: &Slice,
+        last_reply: Timed,
         keys: usize,
         sizer: &mut Sizer,
     ) -> Result<Vec<Reply>, Interrupt> {
         let request = self.request(Work::Read, keys, 0, sizer);
         let turn = await_turn(&*self.budget, &request, &mut *self.unpaced, &self.pace).await?;
-        let (mut replies, timing) = send(&mut *self.unpaced, slice, timed, &self.pace).await?;
-        let cost = turn.end(Answer { timing, memory: None, is_purge_refused: false });
-        sizer.learn(keys, cost);
-        self.pace.gauges.note_cost(cost, timing.answered);
-        replies.extend(self.unpaced.receive(slice.commands - timed).await?);
+        let (replies, timing) = send(&mut *self.unpaced, slice, last_reply, &self.pace).await?;
+        let answer = Answer { timing, memory: None, is_purge_refused: false };
+        self.end_turn(turn, answer, keys, sizer);
         Ok(replies)
+    }
+
+    fn end_turn(&self, turn: Box<dyn Turn + '_>, answer: Answer, keys: usize, sizer: &mut Sizer) {
+        let cost = turn.end(answer);
+        sizer.learn(keys, cost);
+        self.pace.gauges.note_cost(cost, answer.timing.answered);
     }
 
     /// Asks about each of `subjects`, in as many slices as that takes. Gives all replies in order.
@@ -294,14 +317,12 @@ impl PacedConnection {
             slice.push([&b"INFO"[..], b"memory"]);
         }
         let (mut replies, timing) =
-            send(&mut *self.unpaced, slice, slice.commands, &self.pace).await?;
+            send(&mut *self.unpaced, slice, Timed::ToItsEnd, &self.pace).await?;
         let info = replies.pop_if(|_| asks_memory).and_then(Result::ok);
         let info = info.and_then(|info| redis::from_redis_value::<String>(info).ok());
         let memory = info.and_then(|info| Info::from(info).memory_figures());
         let is_purge_refused = replies.pop_if(|_| purges_pages).is_some_and(|reply| reply.is_err());
-        let cost = turn.end(Answer { timing, memory, is_purge_refused });
-        sizer.learn(request.keys, cost);
-        self.pace.gauges.note_cost(cost, timing.answered);
+        self.end_turn(turn, Answer { timing, memory, is_purge_refused }, request.keys, sizer);
         Ok(replies)
     }
 }
@@ -316,16 +337,22 @@ async fn await_turn<'a>(
     turn.map_err(|fault| Unanswered::NeverSent(Some(fault)))?.ok_or(Unanswered::NeverSent(None))
 }
 
-/// Gives the first `awaited` replies.
+/// Gives the replies that have been read whole.
 async fn send(
     connection: &mut dyn Connection,
     slice: &Slice,
-    awaited: usize,
+    last_reply: Timed,
     pace: &Pace,
 ) -> Result<(Vec<Reply>, Timing), Unanswered> {
     let sent = pace.clock.now();
     *pace.gauges.awaiting_since.lock() = Some(sent);
-    let replies = connection.exchange(&slice.packed, awaited).await;
+    let replies = match last_reply {
+        Timed::ToItsEnd => connection.exchange(&slice.packed, slice.commands).await,
+        Timed::ToItsStart => match connection.exchange(&slice.packed, slice.commands - 1).await {
+            Ok(replies) => connection.await_reply().await.map(|()| replies),
+            failed => failed,
+        },
+    };
     *pace.gauges.awaiting_since.lock() = None;
     let timing = connection.timing().unwrap_or(Timing { sent, answered: pace.clock.now() });
     Ok((replies.map_err(Unanswered::MayHaveRun)?, timing))

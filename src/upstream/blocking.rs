@@ -1,6 +1,6 @@
 //! A `Connection` over a socket. Each call blocks its thread, so its future is never pending.
 
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpStream, ToSocketAddrs};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -131,6 +131,10 @@ impl Connection for BlockingConnection {
             replies.push(self.read_reply()?);
         }
         Ok(replies)
+    }
+
+    async fn await_reply(&mut self) -> Result<(), Fault> {
+        self.stream.fill_buf().map(drop).map_err(|error| Fault::from(&error))
     }
 
     fn timing(&self) -> Option<Timing> {

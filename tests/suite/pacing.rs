@@ -152,6 +152,29 @@ fn a_delay_in_which_the_server_is_free_does_not_shrink_batches() {
     assert!(server.size() == 0 && calls.parse::<u64>().unwrap() < 1000, "{calls}");
 }
 
+/// A slice is 10 ms at most, which here is a COUNT of 200.
+#[test]
+fn scans_fit_in_a_slice_behind_a_proxy_that_answers_each_command_by_itself() {
+    const KEY: Duration = Duration::from_micros(50);
+    let (server, home) = (filled(30_000), Home::new());
+    let largest = Arc::new(AtomicU64::new(0));
+    let (behind, seen) = (server.address(), largest.clone());
+    let address = answering(
+        move || behind.clone(),
+        move |words, server| {
+            if let Some(place) = words.iter().position(|word| word == b"COUNT") {
+                let count: u32 = str::from_utf8(&words[place + 1]).unwrap().parse().unwrap();
+                seen.fetch_max(count.into(), SeqCst);
+                sleep(KEY * count);
+            }
+            server.ask(words)
+        },
+    );
+    home.job(&format!("purge --prefix dead: --execute --upstream {}", address.unwrap()));
+    assert_eq!(server.size(), 0);
+    assert!(largest.load(SeqCst) <= 1000, "{largest:?}");
+}
+
 #[test]
 fn a_round_trip_that_outlasts_every_look_at_the_server_still_lets_a_job_finish() {
     let (server, home) = (filled(20), Home::new());

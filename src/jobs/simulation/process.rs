@@ -179,6 +179,17 @@ impl Connection for ModelConnection {
     }
 
     async fn receive(&mut self, commands: usize) -> Result<Vec<Reply>, Fault> {
+        self.await_replies(commands).await?;
+        Ok(self.process.world.lock().sockets[self.socket].replies.drain(..commands).collect())
+    }
+
+    async fn await_reply(&mut self) -> Result<(), Fault> {
+        self.await_replies(1).await
+    }
+}
+
+impl ModelConnection {
+    async fn await_replies(&self, commands: usize) -> Result<(), Fault> {
         let began = tokio::time::Instant::now();
         while began.elapsed() < REPLY_TIMEOUT {
             let left = self.answered.saturating_duration_since(tokio::time::Instant::now());
@@ -187,12 +198,12 @@ impl Connection for ModelConnection {
             }
             let mut world = self.process.world.lock();
             world.deliver();
-            let socket = &mut world.sockets[self.socket];
+            let socket = &world.sockets[self.socket];
             if !socket.is_open {
                 return Err(lost());
             }
             if socket.replies.len() >= commands {
-                return Ok(socket.replies.drain(..commands).collect());
+                return Ok(());
             }
         }
         Err(Fault::Silent)

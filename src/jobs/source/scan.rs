@@ -16,9 +16,6 @@ use crate::upstream::Fault;
 const LARGEST_COUNT: usize = 20_000;
 /// Below this a SCAN costs no less, because its fixed cost dominates.
 const SMALLEST_COUNT: usize = 4;
-const MARKED_COUNT: usize = 100;
-/// Free on Redis and Valkey. Where COUNT counts matches, it would walk the whole keyspace.
-const EMPTY_SCAN: [&str; 6] = ["SCAN", "0", "MATCH", "", "COUNT", "1"];
 
 /// What all scans of one sweep share.
 #[derive(Debug, Default)]
@@ -52,16 +49,6 @@ struct Call<'a> {
     count: Option<usize>,
 }
 
-/// What is walked.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Table {
-    /// That of a server whose cursors have been shown to be those of Redis.
-    Known,
-    Opaque {
-        partition: Option<usize>,
-    },
-}
-
 struct Scanned {
     cursor: String,
     keys: Vec<Key>,
@@ -80,7 +67,7 @@ impl Scanner {
     ) -> Result<Page, Interrupt> {
         let count = connection.fit(&self.sizer).max(SMALLEST_COUNT);
         let call = Call { cursor, count: Some(count) };
-        let scanned = self.scan(&[call], Table::Opaque { partition }, connection).await?.remove(0);
+        let scanned = self.scan(&[call], partition, connection).await?.remove(0);
         *cursor = scanned.cursor;
         Ok(Page { examined: count, ..Page::of(scanned.keys, cursor == "0") })
     }
@@ -113,7 +100,7 @@ impl Scanner {
         if can_see_end && 2 * enough <= fit {
             calls.extend(&overrun_calls);
         }
-        let mut pages = self.scan(&calls, Table::Known, connection).await?;
+        let mut pages = self.scan(&calls, None, connection).await?;
         let ours = pages.remove(0);
         let reached = self.position(layout, &ours.cursor, next)?;
         if reached != 0 && reached <= last {
@@ -123,7 +110,7 @@ impl Scanner {
         let mut keys = ours.keys;
         if let Some(boundary) = boundary.filter(|_| !keys.is_empty()) {
             if pages.is_empty() {
-                pages = self.scan(&overrun_calls, Table::Known, connection).await?;
+                pages = self.scan(&overrun_calls, None, connection).await?;
             }
             if !needs_proof || self.is_between_buckets(boundary, &pages)? {
                 let theirs: foldhash::HashSet<&Key> =
@@ -187,7 +174,7 @@ impl Scanner {
     async fn scan(
         &mut self,
         calls: &[Call<'_>],
-        table: Table,
+        partition: Option<usize>,
         connection: &mut PacedConnection,
     ) -> Result<Vec<Scanned>, Interrupt> {
         let counts = calls.iter().filter_map(|call| call.count);
@@ -195,31 +182,22 @@ impl Scanner {
         let total = counts.sum();
         connection.pace.gauges.count.store(largest, Relaxed);
         self.slice.clear();
-        // A page takes long to parse. An empty one before it shows at once that the server is done.
-        let is_marked = largest >= MARKED_COUNT && table == Table::Known;
-        if is_marked {
-            self.slice.push(EMPTY_SCAN.map(str::as_bytes));
-        }
         for call in calls {
-            self.pack(*call, table);
+            self.pack(*call, partition);
         }
-        let timed = if is_marked { 1 } else { calls.len() };
-        let replies = connection.read_until(&self.slice, timed, total, &mut self.sizer).await?;
+        let replies = connection.read_pages(&self.slice, total, &mut self.sizer).await?;
         let read = |reply: Result<Value, Fault>| {
             Ok(scanned(reply?).ok_or_else(|| Fault::unexpected("SCAN"))?)
         };
-        replies.into_iter().skip(is_marked.into()).map(read).collect()
+        replies.into_iter().map(read).collect()
     }
 
-    fn pack(&mut self, call: Call, table: Table) {
+    fn pack(&mut self, call: Call, partition: Option<usize>) {
         let Some(count) = call.count else {
             return self.slice.push(Layout::probe(call.cursor).map(str::as_bytes));
         };
         let count = count.to_string();
-        let partition = match table {
-            Table::Opaque { partition: Some(index) } => Some(index.to_string()),
-            _ => None,
-        };
+        let partition = partition.map(|index| index.to_string());
         let options = [
             ("MATCH", self.settings.pattern.as_deref()),
             ("COUNT", Some(count.as_bytes())),
