@@ -34,18 +34,29 @@ pub struct Sizer {
     seconds_per_key: f64,
     /// The latest slices, newest first, while replies are held back.
     held: VecDeque<HeldSlice>,
-    /// Twice the largest recent size, within `largest`.
+    /// Twice the largest recent size, between `first` and `largest`.
     proven: usize,
+    first: usize,
     largest: usize,
 }
 
 impl Sizer {
     pub fn up_to(largest: usize) -> Self {
+        Self::between(FIRST_SIZE.min(largest), largest)
+    }
+
+    /// For changes. A single key can take a server long to free, so nothing is assumed of them.
+    pub fn from_one_to(largest: usize) -> Self {
+        Self::between(1, largest)
+    }
+
+    fn between(first: usize, largest: usize) -> Self {
         Self {
             seconds_per_key: 0.0,
             recent: [(0.0, 0.0); RECENT],
             held: VecDeque::new(),
-            proven: FIRST_SIZE.min(largest),
+            proven: first,
+            first,
             largest,
         }
     }
@@ -104,7 +115,7 @@ impl Sizer {
             sorted[TRUSTED].iter().fold((0.0, 0.0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
         self.seconds_per_key = seconds / f64::max(counted, 1.0);
         let largest_recent = self.recent.iter().map(|(keys, _)| *keys as usize).max().unwrap_or(0);
-        self.proven = (2 * largest_recent).max(FIRST_SIZE).min(self.largest);
+        self.proven = (2 * largest_recent).clamp(self.first, self.largest);
     }
 }
 
@@ -126,6 +137,7 @@ mod tests {
     #[test]
     fn starts_small_and_at_most_doubles() {
         assert_eq!(sizes(&mut Sizer::up_to(100), 1, 6), [10, 20, 40, 80, 100, 100]);
+        assert_eq!(sizes(&mut Sizer::from_one_to(20), 1, 6), [1, 2, 4, 8, 16, 20]);
     }
 
     #[test]

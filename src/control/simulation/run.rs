@@ -96,7 +96,7 @@ impl Trial {
             server: Server::new(now),
             budget: Budget::with_gains(job.settings, self.gains, now),
             share: job.max_share.map(JobShare::new),
-            delete_sizer: Sizer::up_to(3900),
+            delete_sizer: Sizer::from_one_to(3900),
             lookup_sizer: Sizer::up_to(3900),
             busy_lanes: 0,
             retry_at: None,

@@ -55,7 +55,7 @@ impl Gate {
             change,
             effect,
             screen,
-            sizer: Sizer::up_to(LARGEST_BATCH),
+            sizer: Sizer::from_one_to(LARGEST_BATCH),
             slice: Slice::default(),
         }
     }
