@@ -82,7 +82,7 @@ impl Account {
         }
         if !self.is_in_debt() {
             // Slowly, or keys that stall the server every few seconds would each be forgiven.
-            let kept = (-length.as_secs_f64() / gains.longest_rest_seconds).exp();
+            let kept = (-length.as_secs_f64() / gains.rest_memory_seconds).exp();
             self.rest_seconds = (self.rest_seconds * kept).max(gains.shortest_rest_seconds);
         }
     }

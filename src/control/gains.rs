@@ -27,6 +27,8 @@ pub(super) struct Gains {
     pub shortest_rest_seconds: f64,
     pub longest_rest_seconds: f64,
     pub rest_growth: f64,
+    /// Out of debt, it falls again by a factor of e in this time.
+    pub rest_memory_seconds: f64,
     /// Work stops this briefly and this often, to keep the baseline current.
     pub remeasure_for_seconds: f64,
     pub remeasure_every_seconds: f64,
@@ -56,8 +58,9 @@ impl Default for Gains {
             sustained_windows: 4.0,
             memory_seconds: 1.0,
             shortest_rest_seconds: 0.1,
-            longest_rest_seconds: 20.0,
+            longest_rest_seconds: 100.0,
             rest_growth: 4.0,
+            rest_memory_seconds: 20.0,
             remeasure_for_seconds: 0.08,
             remeasure_every_seconds: 10.0,
             generation_quiet_seconds: 2.5,

@@ -50,6 +50,7 @@ fn no_gain_matters_within_a_factor_of_two() {
         shortest_rest_seconds,
         longest_rest_seconds,
         rest_growth,
+        rest_memory_seconds,
         remeasure_for_seconds,
         remeasure_every_seconds,
         generation_quiet_seconds,

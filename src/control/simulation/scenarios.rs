@@ -22,6 +22,7 @@ pub(super) const SCENARIOS: &[(&str, Scenario)] = named!(
     a_tenfold_step_in_cost_is_followed,
     keys_that_no_slice_can_hold_are_spaced_out,
     rare_long_stalls_of_our_own_are_paid_for,
+    keys_that_take_a_fifth_of_a_second_are_paid_for,
     the_queue_behind_our_stall_is_ours_too,
     a_round_trip_that_changes_is_followed,
     stalls_that_are_not_ours_do_not_starve_the_job,
@@ -136,9 +137,16 @@ fn keys_that_no_slice_can_hold_are_spaced_out(trial: Trial) -> Result<()> {
 fn rare_long_stalls_of_our_own_are_paid_for(trial: Trial) -> Result<()> {
     let rare =
         World { giant_keys: 2.5e-6, giant_micros: 60_000.0, requests_per_second: 1200.0, ..CALM };
-    let run = trial.run(job("15ms"), &[rare; 90]);
+    let run = trial.run(job("15ms"), &[rare; 180]);
     holds_overall(&run[30..], 15 * MILLISECOND)?;
     trial.uses(&run[30..], CALM.key_micros, 0.04)
+}
+
+fn keys_that_take_a_fifth_of_a_second_are_paid_for(trial: Trial) -> Result<()> {
+    let giants = World { requests_per_second: 100.0, key_micros: 200_000.0, ..CALM };
+    let run = trial.run(job("1ms"), &[giants; 300]);
+    holds_overall(&run[40..], MILLISECOND)?;
+    trial.uses(&run[40..], giants.key_micros, 0.003)
 }
 
 /// Each key takes 80 ms, and the requests that have queued up behind it take 20 ms more.
