@@ -452,7 +452,9 @@ impl Budget {
         // A server that is half busy needs as long again for the requests that have queued up.
         self.felt_until = self.felt_until.max(Some(now + busy.min(LONGEST_AFTERMATH)));
         self.busy += busy;
-        self.timeline.note_work(busy);
+        // Where even the smallest batch overruns its slice, a higher target lets batches grow.
+        let is_cramped = request.keys == 1 && busy > allowance.slice;
+        self.timeline.note_work(busy, if is_cramped { Limit::Target } else { Limit::Server });
         if self.is_idle() {
             self.timeline.turn_to(Limit::OwnCpu, timing.answered);
         }

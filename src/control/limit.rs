@@ -101,14 +101,18 @@ impl Timeline {
         self.current = limit;
     }
 
-    /// Of the time that slices were in flight, the server was working for `busy`.
-    pub(super) fn note_work(&mut self, busy: Duration) {
-        self.seconds[Limit::Server as usize] += busy.as_secs_f64();
+    /// Of the time that slices were in flight, the server was working for `busy`, which goes to
+    /// `limit`.
+    pub(super) fn note_work(&mut self, busy: Duration, limit: Limit) {
+        self.seconds[limit as usize] += busy.as_secs_f64();
         self.seconds[Limit::RoundTrip as usize] -= busy.as_secs_f64();
     }
 
     pub(super) fn fade(&mut self, kept: f64, now: Instant) {
-        self.turn_to(self.current, now);
+        // Only its reply tells how much of a slice's time was the round trip.
+        if self.current != Limit::RoundTrip {
+            self.turn_to(self.current, now);
+        }
         self.seconds = self.seconds.map(|seconds| seconds * kept);
     }
 
