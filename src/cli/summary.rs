@@ -61,6 +61,7 @@ fn what_remains(report: &Report, task: Task) -> Option<String> {
     let cause = if report.limit_reached { "It stopped at --limit. " } else { "" };
     Some(match report.remaining.map(three_digits) {
         None if report.state == State::Failed && report.scanned == 0 => return None,
+        Some(0) if report.state == State::Paused && report.progress == Some(1.0) => return None,
         None | Some(0) => format!("{cause}More keys may match."),
         Some(number) if report.dry_run => {
             format!("{cause}About {} more would match.", count(number))
