@@ -29,6 +29,12 @@ pub(super) struct Entry {
     pub excuses_stalls: bool,
 }
 
+impl Entry {
+    pub(super) fn is_over(&self) -> bool {
+        self.late > self.requests * ALLOWED_LATE_RATE
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Account {
     /// In late requests.
@@ -63,8 +69,7 @@ impl Account {
         let most_debt =
             earning * (entry.requests_per_second * self.rest_seconds).max(FEWEST_TO_REPAY);
         if entry.requests > 0.0 {
-            let is_over = entry.late > entry.requests * ALLOWED_LATE_RATE;
-            self.late_windows = if is_over { self.late_windows + 1 } else { 0 };
+            self.late_windows = if entry.is_over() { self.late_windows + 1 } else { 0 };
         }
         self.since_late = if entry.late > 0.0 { Duration::ZERO } else { self.since_late + length };
         let savings = self.credit.min(most_credit);

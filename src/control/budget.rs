@@ -118,7 +118,6 @@ pub struct Budget {
     asking_time: Duration,
     /// The latest hold that only changes have met, and when.
     write_hold: Option<(Hold, Instant)>,
-    window_began: Instant,
     /// Until when clients may still feel the slices that have ended.
     felt_until: Option<Instant>,
     tickets: u64,
@@ -151,7 +150,6 @@ impl Budget {
             asked: None,
             asking_time: Duration::ZERO,
             write_hold: None,
-            window_began: now,
             felt_until: None,
             tickets: 0,
             busy: Duration::ZERO,
@@ -241,7 +239,7 @@ impl Budget {
         let window = [clients, &[(Source::Probe, &probes)]].concat();
         // A request that was sent during work is no part of the baseline, whenever it is answered.
         let longest = window.iter().map(|(_, samples)| samples.quantile(1.0)).max();
-        let is_felt = |until| until + longest.unwrap_or_default() > self.window_began;
+        let is_felt = |until| until + longest.unwrap_or_default() > self.controller.last_window();
         let activity = Activity {
             has_worked: !self.is_idle() || self.felt_until.is_some_and(is_felt),
             excuses_stalls: self.rehash.is_helped(),
@@ -249,7 +247,6 @@ impl Budget {
         };
         let feedback = self.controller.observe(&window, activity, now);
         self.pace = self.controller.pace();
-        self.window_began = now;
         self.freeing.steer(feedback, &self.gains);
         if feedback == Feedback::Rest {
             self.write_delay.recheck();

@@ -185,6 +185,11 @@ impl Controller {
         }
     }
 
+    /// When the latest window ended.
+    pub(super) fn last_window(&self) -> Instant {
+        self.last_window
+    }
+
     fn room(&self) -> Duration {
         self.judges().map(|(_, watch)| watch.room()).min().unwrap_or(AUTO_MARGIN)
     }

@@ -39,6 +39,12 @@ pub struct MemoryFigures {
     pub resident: u64,
 }
 
+impl MemoryFigures {
+    pub(super) fn ever_queued(&self) -> u64 {
+        self.lazy_pending + self.lazy_freed
+    }
+}
+
 /// The allocator's own account, which is current, in bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Heap {

@@ -131,7 +131,7 @@ impl Freeing {
 
     /// Takes in what a batch has asked.
     pub(super) fn learn(&mut self, memory: MemoryFigures, gains: &Gains, now: Instant) {
-        let ever_queued = memory.lazy_pending + memory.lazy_freed;
+        let ever_queued = memory.ever_queued();
         let queued = ever_queued.saturating_sub(self.ever_queued.unwrap_or(ever_queued));
         let keys = std::mem::take(&mut self.keys_since_asked).max(1);
         // What other clients have queued counts too, since nothing tells it from ours.
@@ -148,7 +148,7 @@ impl Freeing {
     }
 
     pub(super) fn look(&mut self, memory: MemoryFigures, now: Instant) {
-        self.ever_queued.get_or_insert(memory.lazy_pending + memory.lazy_freed);
+        self.ever_queued.get_or_insert(memory.ever_queued());
         self.pending = memory.lazy_pending;
         self.looked = Some(now);
     }

@@ -117,7 +117,7 @@ impl PagePurge {
         let is_falling = stretch.fall.is_some_and(|(_, seen)| now - seen < LULL);
         // What takes from one look to the next to free is in no proportion to a batch.
         let is_slow_to_free = memory.lazy_freed < stretch.ever_queued && memory.lazy_pending > 0;
-        stretch.ever_queued = memory.lazy_freed + memory.lazy_pending;
+        stretch.ever_queued = memory.ever_queued();
         match stretch.state {
             State::Purging(audited) => {
                 let heap = Heap { active: memory.active, resident: memory.resident, ..audited };

@@ -8,7 +8,7 @@ use super::account::{Account, Entry, explained_late_rate};
 use super::baseline::Baseline;
 use super::gains::Gains;
 use super::sizer::OVERLONG;
-use super::target::{ALLOWED_LATE_RATE, AUTO_MARGIN, Target};
+use super::target::{AUTO_MARGIN, Target};
 
 /// Where between baseline and target p99 is steered. A window's p99 scatters round that by about a
 /// quarter, and the rest covers the hop from the client, which is not measured.
@@ -92,15 +92,13 @@ impl Watch {
         let requests = samples.count() as f64;
         let late = samples.count_over(self.target) as f64;
         let far_too_late = samples.count_over(self.target + self.room) as f64;
-        let is_over = late > requests * ALLOWED_LATE_RATE;
         let kept = (-length.as_secs_f64() / gains.memory_seconds).exp();
         self.recent = Recent {
             seconds: self.recent.seconds * kept + length.as_secs_f64(),
             requests: self.recent.requests * kept + requests,
             late: self.recent.late * kept + late,
             barely_late: self.recent.barely_late * kept + late - far_too_late,
-            late_seconds: self.recent.late_seconds * kept
-                + if is_over { length.as_secs_f64() } else { 0.0 },
+            late_seconds: self.recent.late_seconds * kept,
         };
         if around.has_worked {
             let (earlier, earlier_late) = self.during_work;
@@ -116,6 +114,9 @@ impl Watch {
             foreign_late_rate: self.foreign_late_rate(),
             excuses_stalls: around.excuses_stalls,
         };
+        if entry.is_over() {
+            self.recent.late_seconds += length.as_secs_f64();
+        }
         self.account.settle(entry, length, gains);
     }
 

@@ -49,9 +49,15 @@ pub enum Stop<'a> {
 }
 
 impl State {
-    /// Wakes the first lane, unless it must wait for a reply anyway.
-    fn wake_next(&self) -> bool {
-        self.queue.front().is_some_and(|next| !self.budget.is_full() && next.notify_one())
+    /// The first lane, unless it must wait for a reply anyway.
+    fn next_lane(&self) -> Option<&Arc<Condvar>> {
+        self.queue.front().filter(|_| !self.budget.is_full())
+    }
+
+    fn wake_next(&self) {
+        if let Some(next) = self.next_lane() {
+            next.notify_one();
+        }
     }
 }
 
@@ -127,7 +133,7 @@ impl Throttle {
         is_halted: &dyn Fn() -> bool,
     ) -> Option<Result<Ticket, Wait>> {
         while !is_halted() {
-            let mut oldest_request = self.sensor.watched();
+            let oldest_request = self.sensor.watched();
             let now = Instant::now();
             if let Some(obstacle) = state.budget.obstacle(request, now) {
                 return Some(Err(obstacle));
@@ -136,7 +142,6 @@ impl Throttle {
             if state.queue.front().is_some_and(|first| Arc::ptr_eq(first, place)) {
                 if oldest_request.is_some_and(|sent| state.budget.is_past_braking(sent, now)) {
                     self.sensor.watch_another();
-                    oldest_request = None;
                 }
                 match state.budget.admit(request, oldest_request, now) {
                     Ok(ticket) => return Some(Ok(ticket)),
@@ -160,7 +165,7 @@ impl Throttle {
     fn update<T>(&self, change: impl FnOnce(&mut Budget, Instant) -> T) -> T {
         let mut state = self.state.lock();
         let outcome = change(&mut state.budget, Instant::now());
-        let next = state.queue.front().filter(|_| !state.budget.is_full()).cloned();
+        let next = state.next_lane().cloned();
         drop(state);
         let has_woken = next.is_some_and(|next| next.notify_one());
         self.news.notify_all();
