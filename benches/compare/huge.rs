@@ -9,10 +9,13 @@ use slacktide::units::{count, milliseconds};
 use crate::peers::{PEER_TIME, python_trial};
 use crate::rig::{Cores, MILLION, Rig, arguments, beside, memory, server_on};
 use crate::trial::{Trial, heading, print_ratio};
+use crate::witness::Witness;
 
 const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
 const PREFIX: &str = "dba_";
+/// Just enough to make the table double.
+const REHASHED_KEYS: u64 = (1 << 23) + 100;
 /// A stretch of the purge ends when this part of the keys is left. The last eighth is in detail.
 const STRETCHES: [f64; 9] = [0.75, 0.5, 0.25, 0.125, 0.1, 0.05, 0.01, 0.001, 0.0];
 
@@ -23,7 +26,11 @@ struct Moment {
 }
 
 /// Runs `work`, with a look every second and one at the end.
-fn traced<T>(rig: &Rig, work: impl FnOnce() -> Result<T>) -> Result<(T, Vec<Moment>)> {
+fn traced<T>(
+    rig: &Rig,
+    witness: &mut Witness,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<(T, Vec<Moment>)> {
     let mut moments = Vec::new();
     let look = || -> Result<Moment> {
         let sidecar_megabytes = memory(rig.sidecar.presence.pid, "VmRSS")?;
@@ -31,6 +38,7 @@ fn traced<T>(rig: &Rig, work: impl FnOnce() -> Result<T>) -> Result<(T, Vec<Mome
     };
     let every_second = || {
         std::thread::sleep(SECOND);
+        witness.look()?;
         look().map(|moment| moments.push(moment))
     };
     let outcome = beside(every_second, work)?;
@@ -48,7 +56,7 @@ fn print_stretch(trial: &Trial, name: &str, span: &Range<Instant>, sidecar_megab
     );
 }
 
-fn print_stretches(trial: &Trial, moments: &[Moment], keys: u64) {
+fn print_stretches(trial: &Trial, witness: &Witness, moments: &[Moment], keys: u64) {
     println!(
         "\n| Until this many are left | seconds over target | p99, ms | longest wait, ms | sidecar, MB |"
     );
@@ -66,6 +74,15 @@ fn print_stretches(trial: &Trial, moments: &[Moment], keys: u64) {
     }
     let last_eighth = when(0.125).at..trial.work.span.end;
     print_stretch(trial, "The last eighth", &last_eighth, when(0.0).sidecar_megabytes);
+    let before = trial.work.span.start..last_eighth.start;
+    witness.print(trial, &[("Before the last eighth", before), ("The last eighth", last_eighth)]);
+}
+
+/// What clients get of a rehash that no job has a part in.
+fn rehash_with_no_job(rig: &Rig) -> Result<()> {
+    rig.populate(PREFIX, REHASHED_KEYS - MILLION)?;
+    println!("\nwhile the server rehashes by itself:");
+    Trial::no_job(rig, MINUTE / 5).map(drop)
 }
 
 /// Takes the number of millions as an argument, and `spare` for a server with spare cores.
@@ -82,10 +99,12 @@ pub fn run() -> Result<()> {
     let length = MINUTE.mul_f64((keys as f64 / 120e6).max(0.2));
     Trial::no_job(&rig, length)?;
     let purge = format!("purge --prefix {PREFIX} --execute");
-    let (ours, moments) = traced(&rig, || Trial::slacktide(&rig, "slacktide", &purge))?;
+    let mut witness = Witness::of(&rig)?;
+    let (ours, moments) =
+        traced(&rig, &mut witness, || Trial::slacktide(&rig, "slacktide", &purge))?;
     ensure!(ours.work.keys == keys && rig.size()? == MILLION, "the wrong keys were deleted");
-    print_stretches(&ours, &moments, keys);
+    print_stretches(&ours, &witness, &moments, keys);
     println!("\nlate requests in each second, in 1,000: {:?}", ours.late_by_second());
     print_ratio(ours.rate(), &usual);
-    Ok(())
+    rehash_with_no_job(&rig)
 }

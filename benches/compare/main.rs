@@ -25,6 +25,7 @@ mod undo;
 mod versus;
 mod ways;
 mod wide;
+mod witness;
 
 use anyhow::{Result, bail};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

@@ -24,6 +24,7 @@ pub struct Rig {
     /// Where the peers and their clients connect.
     pub direct: String,
     pub live_keys: u64,
+    /// `LOAD` sets another than 10,000, for a machine on which that many fill the clients' core.
     pub requests_per_second: f64,
     /// The load sets keys, in place of getting them.
     pub is_writing: bool,
@@ -90,7 +91,8 @@ pub fn server_on(cores: Cores, config: &str) -> Result<Server> {
     std::thread::sleep(Duration::from_millis(100));
     let pid = server.process.0.id().to_string();
     run(Command::new("chrt").args(["-a", "-i", "-p", "0", &pid]))?;
-    run(Command::new("chrt").args(["-o", "-p", "0", &pid]))?;
+    // A core of its own is not shared with the machine's threads either.
+    run(Command::new("chrt").args(["-f", "-p", "1", &pid]))?;
     run(Command::new("taskset").args(["-c", "-p", SERVER_CORE, &pid]))?;
     Ok(server)
 }
@@ -184,7 +186,7 @@ impl Rig {
             sidecar,
             state_dir,
             live_keys,
-            requests_per_second: 10_000.0,
+            requests_per_second: std::env::var("LOAD").map_or(Ok(10_000.0), |it| it.parse())?,
             is_writing: false,
             target: Some(TARGET),
             live_prefix: "live:",
