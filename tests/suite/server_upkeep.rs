@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use slacktide::demo::{Load, Server};
-use slacktide::upstream::pack;
+use slacktide::upstream::{Info, pack};
 
 use crate::stand_ins::answering;
 use crate::support::{Ask, Home, Stack, eventually, server};
@@ -82,6 +82,30 @@ fn pages_that_someone_else_has_emptied_hold_the_job_and_are_not_purged() {
     let _purge = values.home.spawn(&format!("purge --execute --max-rate 100 {}", values.flags));
     values.home.await_hold(1, "reclaiming");
     assert_eq!(values.page_purges.load(SeqCst), 0);
+}
+
+/// All 300 would fit in nine batches, whose replies come at once.
+#[test]
+fn large_collections_are_deleted_no_faster_than_the_server_frees_them() {
+    let (server, home) = (server(""), Home::new());
+    server.for_each(10_000, "redis.call('ZADD', 'model', i, 'member:' .. i)");
+    server.for_each(300, "redis.call('COPY', 'model', 'dead:' .. i)");
+    let most_waiting = Arc::new(AtomicU64::new(0));
+    let (behind, seen) = (server.address(), most_waiting.clone());
+    let address = answering(
+        move || behind.clone(),
+        move |words, server| match &words[0][..] {
+            b"INFO" => server.ask_edited(words, |text| {
+                let waiting = Info::from(text.to_owned()).number("lazyfree_pending_objects");
+                seen.fetch_max(waiting.unwrap_or(0), SeqCst);
+                text.to_owned()
+            }),
+            _ => server.ask(words),
+        },
+    );
+    home.job(&format!("purge --prefix dead: --execute --upstream {}", address.unwrap()));
+    assert_eq!(server.size(), 1);
+    assert!((1..100).contains(&most_waiting.load(SeqCst)), "{most_waiting:?}");
 }
 
 /// A server whose table has just begun to double, and lone stalls like those of its rehashing.
