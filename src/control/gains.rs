@@ -18,6 +18,8 @@ pub(super) struct Gains {
     pub deep_cut: f64,
     /// The part of a window's requests that counts as many.
     pub many_late: f64,
+    /// The part of the room under the target that is left for the hop from the client.
+    pub hop_margin: f64,
     /// This many windows in a row over the target are no lone stall.
     pub sustained_windows: f64,
     /// Over how long the recent rate of late requests is taken.
@@ -55,6 +57,7 @@ impl Default for Gains {
             tail_cut: 0.05,
             deep_cut: 0.4,
             many_late: 0.2,
+            hop_margin: 0.15,
             sustained_windows: 4.0,
             memory_seconds: 1.0,
             shortest_rest_seconds: 0.1,

@@ -33,7 +33,10 @@ struct Recent {
     seconds: f64,
     requests: f64,
     late: f64,
-    /// Late by less than the room under the target, so that shorter slices would have saved many.
+    /// Late, or so nearly that the hop from the client, which is not measured, may make them so.
+    at_risk: f64,
+    /// Those of them that were within the room of the target, so that shorter slices would have
+    /// saved many.
     barely_late: f64,
     /// The length of the windows that were over the target.
     late_seconds: f64,
@@ -91,13 +94,16 @@ impl Watch {
         self.aim_at(around.target, around.probe_p99);
         let requests = samples.count() as f64;
         let late = samples.count_over(self.target) as f64;
+        let margin = self.room.mul_f64(gains.hop_margin);
+        let at_risk = samples.count_over(self.target.saturating_sub(margin)) as f64;
         let far_too_late = samples.count_over(self.target + self.room) as f64;
         let kept = (-length.as_secs_f64() / gains.memory_seconds).exp();
         self.recent = Recent {
             seconds: self.recent.seconds * kept + length.as_secs_f64(),
             requests: self.recent.requests * kept + requests,
             late: self.recent.late * kept + late,
-            barely_late: self.recent.barely_late * kept + late - far_too_late,
+            at_risk: self.recent.at_risk * kept + at_risk,
+            barely_late: self.recent.barely_late * kept + at_risk - far_too_late,
             late_seconds: self.recent.late_seconds * kept,
         };
         if around.has_worked {
@@ -159,7 +165,7 @@ impl Watch {
     /// The late rate, as far as shorter slices could lower it. About as many requests again are late
     /// by more, in the same stalls.
     pub(super) fn avoidable_late_rate(&self) -> f64 {
-        self.late_rate().min(2.0 * self.recent.barely_late / self.recent.requests.max(1.0))
+        self.recent.at_risk.min(2.0 * self.recent.barely_late) / self.recent.requests.max(1.0)
     }
 
     /// The part of the latest windows that were over the target, by however much.

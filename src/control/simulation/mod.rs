@@ -45,6 +45,7 @@ fn no_gain_matters_within_a_factor_of_two() {
         tail_cut,
         deep_cut,
         many_late,
+        hop_margin,
         sustained_windows,
         memory_seconds,
         shortest_rest_seconds,
