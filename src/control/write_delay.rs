@@ -76,7 +76,7 @@ impl WriteDelay {
 
     /// Whether more probes would settle the matter.
     pub(super) fn wants_witnesses(&self, slice: Duration) -> bool {
-        !self.is_witnessed && self.halves(slice)
+        (!self.is_witnessed || self.rechecks > 0) && self.halves(slice)
     }
 
     fn halves(&self, slice: Duration) -> bool {

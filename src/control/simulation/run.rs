@@ -41,6 +41,7 @@ pub(super) struct Second {
     pub limit: Option<Limit>,
     pub target: Duration,
     pub depth: usize,
+    pub held_writes: usize,
     pub is_rehashing: bool,
 }
 
@@ -67,6 +68,8 @@ struct Run<'a> {
     scheduled: u64,
     now: Instant,
     random: Rng,
+    /// Apart from the rest, so that runs with other gains meet the same stalls.
+    random_stalls: Rng,
     server: Server,
     budget: Budget,
     share: Option<JobShare>,
@@ -93,6 +96,7 @@ impl Trial {
             scheduled: 0,
             now,
             random: Rng::with_seed(self.seed),
+            random_stalls: Rng::with_seed(!self.seed),
             server: Server::new(now),
             budget: Budget::with_gains(job.settings, self.gains, now),
             share: job.max_share.map(JobShare::new),
@@ -131,13 +135,11 @@ impl Run<'_> {
         self.seconds.last_mut().unwrap()
     }
 
-    fn exponential(&mut self, mean_micros: f64) -> Duration {
-        micros(-(1.0 - self.random.f64()).ln() * mean_micros)
-    }
-
     /// Schedules the next of some events that come at random. Gives whether there are any now.
     fn repeat(&mut self, per_second: f64, event: Event) -> bool {
-        let gap = if per_second > 0.0 { self.exponential(1e6 / per_second) } else { TICK };
+        let is_stall = matches!(event, Event::Stall);
+        let random = if is_stall { &mut self.random_stalls } else { &mut self.random };
+        let gap = if per_second > 0.0 { exponential(1e6 / per_second, random) } else { TICK };
         self.schedule(self.now + gap, event);
         per_second > 0.0
     }
@@ -153,7 +155,7 @@ impl Run<'_> {
 
     /// Schedules `event` for when the thread that waits for a reply gets to run.
     fn wake_after(&mut self, timing: Timing, event: Event) {
-        let wait = self.exponential(self.world.cpu_wait_micros);
+        let wait = exponential(self.world.cpu_wait_micros, &mut self.random);
         self.schedule(timing.answered + wait, event);
     }
 
@@ -268,6 +270,7 @@ impl Run<'_> {
         second.limit = Some(self.budget.limit());
         second.target = self.budget.allowance().target;
         second.depth = self.budget.allowance().depth;
+        second.held_writes = self.budget.allowance().held_writes;
         second.is_rehashing = buckets > 0;
         self.schedule(now + TICK, Event::Tick);
         self.send_slices();
@@ -327,4 +330,8 @@ impl Run<'_> {
         self.wake_after(timing, Event::Answered(ticket.into(), request, answer));
         self.start_freeing();
     }
+}
+
+fn exponential(mean_micros: f64, random: &mut Rng) -> Duration {
+    micros(-(1.0 - random.f64()).ln() * mean_micros)
 }

@@ -243,12 +243,13 @@ fn a_commit_is_no_cost_per_key(trial: Trial) -> Result<()> {
     Ok(())
 }
 
-/// The server's own stalls make 0.8% of the requests late, so rests come several times a second.
+/// The server's own stalls make 0.6% of the requests late, so rests come about once a second.
 fn a_commit_is_remembered_through_rests(trial: Trial) -> Result<()> {
-    let noisy = World { stalls_per_second: 4.0, stall_micros: 3000.0, ..CALM };
+    let noisy = World { stalls_per_second: 3.0, stall_micros: 3000.0, ..CALM };
     let run = trial.run(job("1ms"), &[World { commit_micros: (3000.0, 3000.0), ..noisy }; 10]);
     let late_rate = late_rate(&run, MILLISECOND);
     ensure!(late_rate <= 0.02, "{late_rate}");
+    ensure!(run.iter().all(|second| second.held_writes > 0));
     trial.uses(&run[1..], CALM.key_micros, 0.25)
 }
 
