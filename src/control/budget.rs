@@ -89,9 +89,8 @@ pub(super) struct Ticket {
 #[derive(Debug)]
 struct WriteInFlight {
     number: u64,
-    started: Instant,
-    /// When the first probe that was sent after it was answered.
-    overtaken: Option<Instant>,
+    /// When probes have been answered since it was admitted.
+    probe_answers: Vec<Instant>,
 }
 
 #[derive(Debug)]
@@ -228,8 +227,8 @@ impl Budget {
 
     pub fn probed(&mut self, timing: Timing) {
         self.probes.record(timing);
-        for write in self.writes.iter_mut().filter(|write| write.started < timing.sent) {
-            write.overtaken.get_or_insert(timing.answered);
+        for write in &mut self.writes {
+            write.probe_answers.push(timing.answered);
         }
     }
 
@@ -407,7 +406,7 @@ impl Budget {
         self.tickets += 1;
         if is_write {
             self.replicas.spend(request.bytes);
-            self.writes.push(WriteInFlight { number: self.tickets, started: now, overtaken: None });
+            self.writes.push(WriteInFlight { number: self.tickets, probe_answers: Vec::new() });
         }
         let mut extras = Extras::default();
         if request.work == Work::Delete {
@@ -425,7 +424,7 @@ impl Budget {
         let (allowance, timing) = (self.allowance(), answer.timing);
         let excess = (timing.answered - timing.sent).saturating_sub(allowance.transit);
         if let Some(write) = self.end_write(&ticket) {
-            let overtaken_by = timing.answered - write.overtaken.unwrap_or(timing.answered);
+            let overtaken_by = write.probe_answers.iter().map(|at| timing.answered - *at).collect();
             self.write_delay.observe(TimedWrite { keys: request.keys, excess, overtaken_by });
         }
         let cost = match delay {
