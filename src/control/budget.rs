@@ -423,15 +423,21 @@ impl Budget {
         let Ticket { request, started, delay, .. } = ticket;
         let (allowance, timing) = (self.allowance(), answer.timing);
         let excess = (timing.answered - timing.sent).saturating_sub(allowance.transit);
+        let mut most_work = excess;
         if let Some(write) = self.end_write(&ticket) {
             let overtaken_by = write.probe_answers.iter().map(|at| timing.answered - *at).collect();
-            self.write_delay.observe(TimedWrite { keys: request.keys, excess, overtaken_by });
+            let write = TimedWrite { keys: request.keys, excess, overtaken_by };
+            most_work = write.most_work();
+            self.write_delay.observe(write);
         }
         let cost = match delay {
-            Some(delay) => Cost::HeldBack { excess, delay },
-            None => Cost::About(self.pacer.finish(timing, &allowance)),
+            Some(delay) => {
+                most_work = most_work.min(request.expected);
+                Cost::HeldBack { excess, delay }
+            }
+            None => Cost::About(self.pacer.finish(timing, most_work, &allowance)),
         };
-        let busy = if delay.is_some() { cost.most().min(request.expected) } else { cost.most() };
+        let busy = cost.most().min(most_work);
         if let Some(share) = request.share {
             self.shares.correct(share, started, request.expected, busy);
         }

@@ -53,8 +53,13 @@ impl Pacer {
     }
 
     /// Corrects the booking, and gives how long the slice occupied the server: its round trip, less
-    /// the transit and any wait behind another slice.
-    pub(super) fn finish(&mut self, timing: Timing, allowance: &Allowance) -> Duration {
+    /// the transit and any wait behind another slice. No more than `most_work` of that is charged.
+    pub(super) fn finish(
+        &mut self,
+        timing: Timing,
+        most_work: Duration,
+        allowance: &Allowance,
+    ) -> Duration {
         let mut began = timing.sent + allowance.transit;
         // A lane that has waited for a CPU reports out of order.
         if self.last_answered <= timing.answered {
@@ -63,7 +68,7 @@ impl Pacer {
         }
         let busy = timing.answered.saturating_duration_since(began);
         self.in_flight -= 1;
-        let earned = timing.sent + spacing(busy, allowance);
+        let earned = timing.sent + spacing(busy.min(most_work), allowance);
         self.next_start = if self.in_flight == 0 { earned } else { self.next_start.max(earned) };
         busy
     }

@@ -24,6 +24,19 @@ pub(super) struct TimedWrite {
 }
 
 impl TimedWrite {
+    /// The longest that it can have occupied the server, which answers no probe meanwhile.
+    pub(super) fn most_work(&self) -> Duration {
+        // The server may serve others between the commands of a long pipeline.
+        if self.keys > FIRST_SIZE {
+            return self.excess;
+        }
+        let leads = self.overtaken_by.iter().copied();
+        let moments: Vec<Duration> =
+            [self.excess].into_iter().chain(leads).chain([Duration::ZERO]).collect();
+        let gaps = moments.array_windows().map(|[earlier, later]| earlier.saturating_sub(*later));
+        gaps.fold(Duration::ZERO, Duration::max)
+    }
+
     /// Work of that length would have come just before the reply. An earlier probe may have been
     /// served while the write was on its way or in a queue, and a later one while its reply was.
     fn cannot_have_worked_for(&self, time: Duration) -> bool {

@@ -34,6 +34,7 @@ pub(super) const SCENARIOS: &[(&str, Scenario)] = named!(
     a_commit_is_no_cost_per_key,
     a_commit_is_remembered_through_rests,
     a_commit_that_becomes_quicker_is_followed,
+    a_commit_is_not_charged_to_a_share,
     a_costly_key_is_no_commit,
     freeing_on_a_spare_core_costs_nothing,
     freeing_on_a_shared_core_is_learned,
@@ -262,6 +263,15 @@ fn a_commit_that_becomes_quicker_is_followed(trial: Trial) -> Result<()> {
         trial.uses(&run[2..], CALM.key_micros, 0.65)?;
     }
     Ok(())
+}
+
+fn a_commit_is_not_charged_to_a_share(trial: Trial) -> Result<()> {
+    let durable =
+        World { commit_micros: (100_000.0, 100_000.0), requests_per_second: 100.0, ..CALM };
+    let run = trial.run(Job { max_share: Some(0.02), ..job("20ms") }, &[durable; 20]);
+    each_second_holds(&run, 20 * MILLISECOND)?;
+    ensure!(share(&run, CALM.key_micros) <= 0.02);
+    trial.uses(&run[15..], CALM.key_micros, 0.008)
 }
 
 /// Its replies are as slow as a commit's, but clients wait for it.
