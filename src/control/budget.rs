@@ -451,6 +451,10 @@ impl Budget {
         if answer.is_purge_refused {
             self.pages.give_up();
         }
+        if busy > allowance.target.max(TICK) {
+            // The requests that it has made late are counted only as the window ends.
+            self.pacer.put_off(now + 2 * TICK);
+        }
         // A server that is half busy needs as long again for the requests that have queued up.
         self.felt_until = self.felt_until.max(Some(now + busy.min(LONGEST_AFTERMATH)));
         self.busy += busy;

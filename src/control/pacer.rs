@@ -16,14 +16,14 @@ const GAP: f64 = 0.2;
 pub(super) struct Pacer {
     in_flight: usize,
     next_start: Instant,
-    /// When the slices whose replies are not waited for have had their time.
-    unwatched_until: Instant,
+    /// No reply brings this forward.
+    not_before: Instant,
     last_answered: Instant,
 }
 
 impl Pacer {
     pub(super) fn new(now: Instant) -> Self {
-        Self { in_flight: 0, next_start: now, unwatched_until: now, last_answered: now }
+        Self { in_flight: 0, next_start: now, not_before: now, last_answered: now }
     }
 
     pub(super) fn in_flight(&self) -> usize {
@@ -31,7 +31,7 @@ impl Pacer {
     }
 
     pub(super) fn next_start(&self) -> Instant {
-        self.next_start.max(self.unwatched_until)
+        self.next_start.max(self.not_before)
     }
 
     /// Books a slice that is expected to occupy the server for `expected`.
@@ -49,7 +49,11 @@ impl Pacer {
         allowance: &Allowance,
         now: Instant,
     ) {
-        self.unwatched_until = now + spacing(expected.mul_f64(1.0 + GAP), allowance);
+        self.put_off(now + spacing(expected.mul_f64(1.0 + GAP), allowance));
+    }
+
+    pub(super) fn put_off(&mut self, until: Instant) {
+        self.not_before = self.not_before.max(until);
     }
 
     /// Corrects the booking, and gives how long the slice occupied the server: its round trip, less

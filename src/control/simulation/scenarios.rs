@@ -144,10 +144,15 @@ fn rare_long_stalls_of_our_own_are_paid_for(trial: Trial) -> Result<()> {
 }
 
 fn keys_that_take_a_fifth_of_a_second_are_paid_for(trial: Trial) -> Result<()> {
-    let giants = World { requests_per_second: 100.0, key_micros: 200_000.0, ..CALM };
-    let run = trial.run(job("1ms"), &[giants; 300]);
-    holds_overall(&run[40..], MILLISECOND)?;
-    trial.uses(&run[40..], giants.key_micros, 0.003)
+    for are_clients_unseen in [false, true] {
+        let giants =
+            World { requests_per_second: 100.0, key_micros: 200_000.0, are_clients_unseen, ..CALM };
+        let run = trial.run(job("1ms"), &[giants; 300]).split_off(40);
+        holds_overall(&run, MILLISECOND)?;
+        ensure!(run.iter().all(|second| second.keys <= 1));
+        trial.uses(&run, giants.key_micros, 0.003)?;
+    }
+    Ok(())
 }
 
 /// Each key takes 80 ms, and the requests that have queued up behind it take 20 ms more.
