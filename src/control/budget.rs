@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::controller::{Activity, Controller, Feedback, Pace};
+use super::controller::{Activity, Controller, Feedback, Pace, SLICE_CEILING};
 use super::freeing::{Freeing, Queue};
 use super::gains::Gains;
 use super::job_shares::JobShares;
@@ -459,7 +459,8 @@ impl Budget {
         self.felt_until = self.felt_until.max(Some(now + busy.min(LONGEST_AFTERMATH)));
         self.busy += busy;
         // Where even the smallest batch overruns its slice, a higher target lets batches grow.
-        let is_cramped = request.keys == 1 && busy > allowance.slice;
+        let is_cramped =
+            request.keys == 1 && busy > allowance.slice && self.pace.longest_slice < SLICE_CEILING;
         self.timeline.note_work(busy, if is_cramped { Limit::Target } else { Limit::Server });
         if self.is_idle() {
             self.timeline.turn_to(Limit::OwnCpu, timing.answered);

@@ -17,7 +17,7 @@ use crate::units::milliseconds;
 /// would be mostly that. Past this, only the share is cut.
 const SHORTEST_SLICE: Duration = Duration::from_micros(100);
 /// That cost is under 1% of this, so longer slices gain nothing and only take memory.
-const SLICE_CEILING: Duration = Duration::from_millis(10);
+pub(super) const SLICE_CEILING: Duration = Duration::from_millis(10);
 /// Enough for a median to within a few percent. On a slow link, whatever comes in this long.
 const BASELINE_SAMPLES: u64 = 50;
 const BASELINE_TIME: Duration = Duration::from_millis(500);

@@ -45,8 +45,8 @@ impl Limit {
             Self::MaxRate => "To go faster, raise --max-rate, or max_rate in the config.",
             Self::MaxShare => "To go faster, raise --max-share, or max_share in the config.",
             Self::RoundTrip => {
-                "To go faster, run slacktide nearer to the server, or raise the target so that each \
-                 batch is larger."
+                "To go faster, raise the target so that each batch is larger. If the server is far \
+                 away, run slacktide nearer to it."
             }
             Self::Freeing => {
                 "If the server has one core, a higher target or a second core lets it free faster."

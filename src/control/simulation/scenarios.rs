@@ -36,6 +36,7 @@ pub(super) const SCENARIOS: &[(&str, Scenario)] = named!(
     a_commit_that_becomes_quicker_is_followed,
     a_commit_is_not_charged_to_a_share,
     a_costly_key_is_no_commit,
+    a_target_that_leaves_room_for_costly_keys_is_not_blamed,
     freeing_on_a_spare_core_costs_nothing,
     freeing_on_a_shared_core_is_learned,
     pages_are_left_to_an_allocator_that_has_a_core,
@@ -284,6 +285,14 @@ fn a_costly_key_is_no_commit(trial: Trial) -> Result<()> {
     let costly = World { key_micros: 3000.0, ..CALM };
     let run = trial.run(job("6ms"), &[costly; 3]);
     each_second_holds(&run[1..], 6 * MILLISECOND)?;
+    trial.uses(&run[1..], costly.key_micros, 0.7)
+}
+
+fn a_target_that_leaves_room_for_costly_keys_is_not_blamed(trial: Trial) -> Result<()> {
+    let costly = World { key_micros: 30_000.0, requests_per_second: 200.0, ..CALM };
+    let run = trial.run(job("200ms"), &[costly; 4]);
+    each_second_holds(&run, 200 * MILLISECOND)?;
+    is_limited_by(&run, Limit::Server)?;
     trial.uses(&run[1..], costly.key_micros, 0.7)
 }
 
