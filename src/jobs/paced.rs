@@ -17,6 +17,8 @@ pub(super) const POLL: Duration = Duration::from_millis(20);
 pub(super) const LARGEST_BATCH: usize = 3900;
 /// Bounds what one batch adds to a replica's buffer, and the stall when values suddenly grow.
 pub(super) const LARGEST_BATCH_BYTES: usize = 128 << 10;
+/// The reply to SCAN begins with an array's header, the cursor's length and the cursor.
+const CURSOR_LINES: usize = 3;
 const SHOWN_AS_UNANSWERED: Duration = Duration::from_millis(500);
 /// At one key a second, a lane waits for `--max-rate` once in this long.
 const RECENTLY: Duration = Duration::from_secs(1);
@@ -181,7 +183,7 @@ impl Slice {
 /// How much of a slice's last reply is waited for within its turn.
 #[derive(Debug, Clone, Copy)]
 enum Timed {
-    ToItsStart,
+    ToItsCursor,
     ToItsEnd,
 }
 
@@ -226,16 +228,16 @@ impl PacedConnection {
         self.read_timed(slice, Timed::ToItsEnd, keys, sizer).await
     }
 
-    /// As `read`, for replies that take long to parse. The server has done its work once the last
-    /// of them has begun, and the turn ends then.
+    /// As `read`, for scans, whose replies take long to parse. The server has done its work once it
+    /// can tell the last cursor, and the turn ends then.
     pub(super) async fn read_pages(
         &mut self,
         slice: &Slice,
         keys: usize,
         sizer: &mut Sizer,
     ) -> Result<Vec<Reply>, Interrupt> {
-        let mut replies = self.read_timed(slice, Timed::ToItsStart, keys, sizer).await?;
-        replies.extend(self.unpaced.receive(1).await?);
+        let mut replies = self.read_timed(slice, Timed::ToItsCursor, keys, sizer).await?;
+        replies.extend(self.unpaced.receive(slice.commands - replies.len()).await?);
         Ok(replies)
     }
 
@@ -348,14 +350,22 @@ async fn send(
     *pace.gauges.awaiting_since.lock() = Some(sent);
     let replies = match last_reply {
         Timed::ToItsEnd => connection.exchange(&slice.packed, slice.commands).await,
-        Timed::ToItsStart => match connection.exchange(&slice.packed, slice.commands - 1).await {
-            Ok(replies) => connection.await_reply().await.map(|()| replies),
-            failed => failed,
-        },
+        Timed::ToItsCursor => exchange_until_cursor(connection, slice).await,
     };
     *pace.gauges.awaiting_since.lock() = None;
     let timing = connection.timing().unwrap_or(Timing { sent, answered: pace.clock.now() });
     Ok((replies.map_err(Unanswered::MayHaveRun)?, timing))
+}
+
+async fn exchange_until_cursor(
+    connection: &mut dyn Connection,
+    slice: &Slice,
+) -> Result<Vec<Reply>, Fault> {
+    let mut replies = connection.exchange(&slice.packed, slice.commands - 1).await?;
+    if !connection.peek_lines(CURSOR_LINES).await? {
+        replies.extend(connection.receive(1).await?);
+    }
+    Ok(replies)
 }
 
 /// How many of `total` to take next, so that what does not fit at once is split evenly.

@@ -133,8 +133,9 @@ impl Connection for BlockingConnection {
         Ok(replies)
     }
 
-    async fn await_reply(&mut self) -> Result<(), Fault> {
-        self.stream.fill_buf().map(drop).map_err(|error| Fault::from(&error))
+    async fn peek_lines(&mut self, lines: usize) -> Result<bool, Fault> {
+        let arrived = self.stream.fill_buf().map_err(|error| Fault::from(&error))?;
+        Ok(arrived.iter().filter(|byte| **byte == b'\n').take(lines).count() == lines)
     }
 
     fn timing(&self) -> Option<Timing> {

@@ -21,8 +21,8 @@ pub trait Connection: Send {
 
     async fn receive(&mut self, commands: usize) -> Result<Vec<Reply>, Fault>;
 
-    /// Waits until the next reply has begun to come.
-    async fn await_reply(&mut self) -> Result<(), Fault>;
+    /// Waits until the next reply has begun to come, and tells whether that many lines of it have.
+    async fn peek_lines(&mut self, lines: usize) -> Result<bool, Fault>;
 
     /// Of the latest commands and what has come of their replies, if the connection can tell that
     /// better than its caller's clock.

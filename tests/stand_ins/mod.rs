@@ -130,6 +130,14 @@ pub fn answering(
     server: impl Fn() -> String + Send + Sync + 'static,
     answer: impl Fn(&[Vec<u8>], &mut Behind) -> io::Result<Vec<u8>> + Send + Sync + 'static,
 ) -> io::Result<String> {
+    streaming(server, move |words, behind, mut client| client.write_all(&answer(words, behind)?))
+}
+
+/// As `answering`, where `answer` writes to the client itself.
+pub fn streaming(
+    server: impl Fn() -> String + Send + Sync + 'static,
+    answer: impl Fn(&[Vec<u8>], &mut Behind, &TcpStream) -> io::Result<()> + Send + Sync + 'static,
+) -> io::Result<String> {
     listen(move |client| {
         let mut behind = Behind { stream: TcpStream::connect(server())? };
         behind.stream.set_nodelay(true)?;
@@ -137,7 +145,7 @@ pub fn answering(
         while let Ok(Ok(words)) =
             parser.parse_value(&mut requests).map(redis::from_redis_value::<Vec<Vec<u8>>>)
         {
-            (&client).write_all(&answer(&words, &mut behind)?)?;
+            answer(&words, &mut behind, &client)?;
         }
         Ok(())
     })

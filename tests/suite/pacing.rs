@@ -1,6 +1,7 @@
 //! Jobs keep clients under the target and within their share. Stand-ins make the lateness, and the
 //! tests count requests, so that none depends on the machine's speed.
 
+use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread::sleep;
@@ -10,7 +11,7 @@ use parking_lot::Mutex;
 use rustix::process::Signal;
 use slacktide::demo::Server;
 
-use crate::stand_ins::{answering, delayed, delayed_after};
+use crate::stand_ins::{answering, delayed, delayed_after, streaming};
 use crate::support::{Ask, Home, Raw, Stack, eventually, server};
 
 const TARGET: &str = "--target 100ms";
@@ -154,25 +155,29 @@ fn a_delay_in_which_the_server_is_free_does_not_shrink_batches() {
 
 /// A slice is 10 ms at most, which here is a COUNT of 200.
 #[test]
-fn scans_fit_in_a_slice_behind_a_proxy_that_answers_each_command_by_itself() {
+fn scans_fit_in_a_slice_behind_a_proxy_that_passes_on_what_it_has() {
     const KEY: Duration = Duration::from_micros(50);
-    let (server, home) = (filled(30_000), Home::new());
-    let largest = Arc::new(AtomicU64::new(0));
-    let (behind, seen) = (server.address(), largest.clone());
-    let address = answering(
-        move || behind.clone(),
-        move |words, server| {
-            if let Some(place) = words.iter().position(|word| word == b"COUNT") {
-                let count: u32 = str::from_utf8(&words[place + 1]).unwrap().parse().unwrap();
-                seen.fetch_max(count.into(), SeqCst);
-                sleep(KEY * count);
-            }
-            server.ask(words)
-        },
-    );
-    home.job(&format!("purge --prefix dead: --execute --upstream {}", address.unwrap()));
-    assert_eq!(server.size(), 0);
-    assert!(largest.load(SeqCst) <= 1000, "{largest:?}");
+    for early_bytes in [0, "*2\r\n".len()] {
+        let (server, home) = (filled(30_000), Home::new());
+        let largest = Arc::new(AtomicU64::new(0));
+        let (behind, seen) = (server.address(), largest.clone());
+        let address = streaming(
+            move || behind.clone(),
+            move |words, server, mut client| {
+                let mut reply = &server.ask(words)?[..];
+                if let Some(place) = words.iter().position(|word| word == b"COUNT") {
+                    let count: u32 = str::from_utf8(&words[place + 1]).unwrap().parse().unwrap();
+                    seen.fetch_max(count.into(), SeqCst);
+                    client.write_all(reply.split_off(..early_bytes).unwrap())?;
+                    sleep(KEY * count);
+                }
+                client.write_all(reply)
+            },
+        );
+        home.job(&format!("purge --prefix dead: --execute --upstream {}", address.unwrap()));
+        assert_eq!(server.size(), 0);
+        assert!(largest.load(SeqCst) <= 1000, "{largest:?} with {early_bytes} early bytes");
+    }
 }
 
 #[test]

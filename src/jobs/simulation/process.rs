@@ -183,8 +183,8 @@ impl Connection for ModelConnection {
         Ok(self.process.world.lock().sockets[self.socket].replies.drain(..commands).collect())
     }
 
-    async fn await_reply(&mut self) -> Result<(), Fault> {
-        self.await_replies(1).await
+    async fn peek_lines(&mut self, _: usize) -> Result<bool, Fault> {
+        self.await_replies(1).await.map(|()| true)
     }
 }
 
