@@ -97,7 +97,7 @@ impl Trial {
             now,
             random: Rng::with_seed(self.seed),
             random_stalls: Rng::with_seed(!self.seed),
-            server: Server::new(now),
+            server: Server::new(self.seed, now),
             budget: Budget::with_gains(job.settings, self.gains, now),
             share: job.max_share.map(JobShare::new),
             delete_sizer: Sizer::from_one_to(3900),

@@ -264,7 +264,7 @@ fn a_commit_that_becomes_quicker_is_followed(trial: Trial) -> Result<()> {
     let slow = World { commit_micros: (4000.0, 4000.0), ..CALM };
     for commit_micros in [(1500.0, 1500.0), (0.0, 0.0)] {
         let quick = World { commit_micros, ..CALM };
-        let run = trial.run(job("1ms"), &[slow, quick, quick]);
+        let run = trial.run(job("1ms"), &[slow, quick, quick, quick, quick]);
         each_second_holds(&run, MILLISECOND)?;
         trial.uses(&run[2..], CALM.key_micros, 0.65)?;
     }

@@ -19,6 +19,9 @@ const BUCKET_MICROS: f64 = 0.3;
 const METADATA: u64 = 1 << 30;
 
 pub(super) struct Server {
+    /// Giant keys lie at the same places however the batches are cut. In mean gaps between them.
+    until_giant: f64,
+    random_giants: Rng,
     free_at: Instant,
     lazy_pending: u64,
     lazy_freed: u64,
@@ -34,9 +37,11 @@ pub(super) struct Server {
 }
 
 impl Server {
-    pub(super) fn new(now: Instant) -> Self {
+    pub(super) fn new(seed: u64, now: Instant) -> Self {
         let active = 1 << 40;
         Self {
+            until_giant: 1.0,
+            random_giants: Rng::with_seed(seed),
             free_at: now,
             lazy_pending: 0,
             lazy_freed: 0,
@@ -72,10 +77,13 @@ impl Server {
         random: &mut Rng,
         now: Instant,
     ) -> Instant {
-        let mut how_many = |chance: f64| (keys as f64 * chance + random.f64()).floor();
-        let mut work =
-            10.0 + keys as f64 * world.key_micros + how_many(world.giant_keys) * world.giant_micros;
-        self.lazy_pending += how_many(world.lazy_keys) as u64;
+        let mut work = 10.0 + keys as f64 * world.key_micros;
+        self.until_giant -= keys as f64 * world.giant_keys;
+        while self.until_giant < 0.0 {
+            work += world.giant_micros;
+            self.until_giant -= (1.0 - self.random_giants.f64()).ln();
+        }
+        self.lazy_pending += (keys as f64 * world.lazy_keys + random.f64()) as u64;
         let bytes = keys as f64 * world.key_bytes;
         self.active -= bytes;
         self.backlog += bytes;
